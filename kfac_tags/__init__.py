@@ -1,0 +1,36 @@
+"""K-FAC and other curvature for any JAX model, unchanged."""
+
+from kfac_tags import tracer
+from kfac_tags.errors import FallbackError, FallbackWarning, NoLossError
+from kfac_tags.estimator import Estimator, kfac
+from kfac_tags.graph_matcher.auto_tags import auto_register_tags
+from kfac_tags.kinds import LayerKind
+from kfac_tags.loss_tags import (
+    convex_loss,
+    normal_nll,
+    register_normal_predictive_distribution,
+    register_sigmoid_cross_entropy_loss,
+    register_softmax_cross_entropy_loss,
+    register_squared_error_loss,
+    sigmoid_cross_entropy,
+    softmax_cross_entropy,
+    squared_error,
+)
+from kfac_tags.operators import Operator
+from kfac_tags.tags import (
+    register_conv2d,
+    register_dense,
+    register_generic,
+    register_layer,
+    register_scale_and_shift,
+)
+from kfac_tags.tracer import (
+    LayerTag,
+    LossTag,
+    construct_compute_losses_inputs,
+    extract_tags,
+    trace_estimator_vjp,
+    trace_losses_matrix_vector_hvp,
+    trace_losses_matrix_vector_jvp,
+    trace_losses_matrix_vector_vjp,
+)

@@ -1,0 +1,21 @@
+"""All that differs between the supported JAX versions."""
+
+from typing import Any
+
+from jax.extend import core
+
+
+def unpack(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+    """The equations and the constants of a jaxpr, closed or not.
+
+    JAX 0.10 wraps a `Jaxpr` in a `ClosedJaxpr`; from 0.12 they are one class.
+    """
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are the carry."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)

@@ -1,0 +1,1 @@
+"""Blocks of the curvature: their layout, statistics, damping and inverses."""

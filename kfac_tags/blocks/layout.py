@@ -1,0 +1,115 @@
+"""Which parameter elements each block holds. A layout has no arrays and no graph."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags.graph_matcher.grouping import Group
+from kfac_tags.sources import Shape, Source
+from kfac_tags.tracer.graph import Var
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """For each group, the Kronecker product of an input factor and an output factor."""
+
+    name: str  # the path of its weight, which keys it in every state
+    source: Source  # [group, in, out]
+    diagonal: tuple[bool, bool]  # whether each factor is kept as its diagonal
+    tied: bool  # whether the weight is also used transposed
+    size: int  # its parameters: the elements of `source` that are not holes
+
+    @property
+    def factor_shapes(self) -> tuple[Shape, ...]:
+        groups, *sizes = self.source.shape
+        return tuple((groups, n) if d else (groups, n, n) for n, d in zip(sizes, self.diagonal))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Kronecker blocks, and a diagonal for each trained leaf that they do not fill."""
+
+    tree: Any
+    names: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    blocks: tuple[Block, ...]
+    diagonals: tuple[int, ...]
+    dtype: Any  # of the curvature; at least float32, below which factors lose definiteness
+
+    def outside_blocks(self, leaf: int) -> Array | bool:
+        """Which elements of a leaf lie in no Kronecker block."""
+        outside: Any = True
+        for block in self.blocks:
+            if leaf in block.source.leaves:
+                ones = jnp.ones(block.source.shape, self.dtype)
+                outside &= block.source.scatter(ones, self.shapes)[leaf] == 0
+        return outside
+
+    def assemble(
+        self, of_block: Callable[[Block], Array], of_diagonal: Callable[[int], Array]
+    ) -> dict[int, Array]:
+        """The trained leaves, from a [group, in, out] array for each block and the diagonals."""
+        shared = {leaf for block in self.blocks for leaf in block.source.leaves}
+        leaves = {
+            i: jnp.where(self.outside_blocks(i), of_diagonal(i), 0) if i in shared else of_diagonal(i)
+            for i in self.diagonals
+        }
+        for block in self.blocks:
+            for i, part in block.source.scatter(of_block(block), self.shapes).items():
+                leaves[i] = leaves[i] + part if i in leaves else part
+        return leaves
+
+    def apply(
+        self,
+        leaves: Mapping[int, Any],
+        to_block: Callable[[Block, Array], Array],
+        to_diagonal: Callable[[int, Array], Array],
+    ) -> dict[int, Array]:
+        """A block-diagonal map of the trained `leaves`."""
+        return self.assemble(
+            lambda block: to_block(block, block.source.gather(leaves, self.dtype)),
+            lambda i: to_diagonal(i, jnp.asarray(leaves[i], self.dtype)),
+        )
+
+
+def make_layout(
+    tree: Any,
+    paths: Sequence[str],
+    leaves: Sequence[Var],
+    trained: Sequence[int],
+    groups: Sequence[Group],
+    max_factor_size: int,
+) -> Layout:
+    """The layout whose blocks are `groups`, in their order."""
+    names = tuple(f"params{path}" for path in paths)
+    by_leaf = collections.defaultdict(list)
+    covered: collections.Counter[int] = collections.Counter()
+    for group in sorted(groups, key=lambda group: group.start):
+        by_leaf[group.source.leaves[0]].append(group)
+        covered.update(group.covers)
+    block_names = {
+        group: names[leaf] + (f"#{i}" if len(sharing) > 1 else "")
+        for leaf, sharing in by_leaf.items()
+        for i, group in enumerate(sharing)
+    }
+
+    def block(group: Group) -> Block:
+        _, inputs, outputs = group.source.shape
+        looked_up = [any(use.one_hot for use in term) for term in (*group.terms, [])]
+        diagonal = (
+            looked_up[0] or inputs - group.has_bias > max_factor_size,
+            looked_up[1] or outputs > max_factor_size,
+        )
+        size = sum(group.covers.values())
+        return Block(block_names[group], group.source, diagonal, len(group.terms) > 1, size)
+
+    shapes = tuple(var.shape for var in leaves)
+    diagonals = tuple(i for i in trained if covered[i] < math.prod(shapes[i]))
+    wide = any(leaves[i].dtype == jnp.float64 for i in trained)
+    dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
+    return Layout(tree, names, shapes, tuple(map(block, groups)), diagonals, dtype)

@@ -1,0 +1,169 @@
+"""Estimating the K-FAC curvature of a loss from batches."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from kfac_tags.blocks import statistics
+from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks.operator import KroneckerOperator
+from kfac_tags.blocks.statistics import EstimatorState
+from kfac_tags.errors import FallbackError, FallbackWarning, check_number, describe, here, warn
+from kfac_tags.forward import Forward
+from kfac_tags.measure import measure
+from kfac_tags.model import LossFunction, Model, Options
+from kfac_tags.operators import Operator
+from kfac_tags.tracer.tracing import PerShape
+
+
+class Estimator:
+    """A moving average of the K-FAC curvature of `loss(params, batch)`.
+
+    The curvature approximates the Gauss-Newton matrix of the tagged losses, at the scale at which
+    they enter the returned scalar (Martens and Grosse, 2015).
+
+    Args:
+        mode: "sampled" takes one backward pass, "exact" is its limit, and "empirical" uses each
+            example's gradient.
+        sharing: "expand" or "reduce" (Eschenhagen et al., 2023).
+        decay: what is left of the older batches' weight after each update.
+        **options: `has_aux`, `strict`, `frozen`, `diagonal`, `keep_zero_rows` and
+            `max_factor_size`; see docs/api.md.
+    """
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        *,
+        mode: str = "sampled",
+        sharing: str = "expand",
+        decay: float = 0.95,
+        **options: Any,
+    ) -> None:
+        check_number("decay", decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
+        self._decay = decay
+        self._models = Models(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
+        self._compiled = jax.jit(self._update)
+
+    def init(self, params: Any, batch: Any) -> EstimatorState:
+        """The state before any batch. `batch` only gives shapes."""
+        return statistics.empty_state(self._models(params, batch).layout)
+
+    def update(self, state: EstimatorState, params: Any, batch: Any, *, key: Array) -> EstimatorState:
+        """The state after one more batch."""
+        return self._compiled(state, params, batch, key)
+
+    def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> EstimatorState:
+        model = self._models(params, batch)
+        check_state(state, model.layout)
+        new = measure(Forward(model, params, batch), key)
+        return statistics.accumulate(state, new, self._decay)
+
+    def operator(self, state: EstimatorState) -> Operator:
+        """The current estimate."""
+        layouts = self._models.layouts
+        if not layouts:
+            raise ValueError(
+                f"`operator` ({here()}) does not know the model yet. Call `init(params, batch)` "
+                "on this estimator first, even for a state that was loaded."
+            )
+        layout = next((at for at in reversed(layouts) if not _difference(state, at)), layouts[-1])
+        check_state(state, layout)
+        return KroneckerOperator(layout, jax.jit(statistics.estimate)(state))
+
+
+class Models:
+    """The `Model` of a loss for each shape of its arguments. Reports each fallback once."""
+
+    def __init__(self, loss: LossFunction, options: Options) -> None:
+        if not callable(loss):
+            raise TypeError(f"The loss at {here()} is not a function. Pass `loss(params, batch)`.")
+        self.layouts: list[Layout] = []
+        self._reported: set[str] = set()
+        self._known = PerShape(functools.partial(self._prepare, loss, options))
+
+    def __call__(self, params: Any, batch: Any) -> Model:
+        return self._known(params, batch)
+
+    def _prepare(self, loss: LossFunction, options: Options, params: Any, batch: Any) -> Model:
+        model = Model(loss, params, batch, options)
+        if new := {path: why for path, why in model.fallbacks.items() if path not in self._reported}:
+            message = fallback_message(model, new)
+            if options.strict:
+                raise FallbackError(message)
+            warn(FallbackWarning(message))
+            self._reported.update(new)
+        self.layouts.append(model.layout)
+        return model
+
+
+def fallback_message(model: Model, fallbacks: dict[str, str]) -> str:
+    listed = "".join(f"\n  params{path}: {why}" for path, why in fallbacks.items())
+    return (
+        f"Some parameters of {describe(model.loss)} get no structured block:{listed}\n"
+        "Their gradients are right, but they may train more slowly. Tag their layers with "
+        "`register_dense` and its kin, or accept it by naming them in `diagonal=`."
+    )
+
+
+def _difference(state: Any, layout: Layout) -> str | None:
+    """How `state` differs from one made for `layout`."""
+    if not isinstance(state, EstimatorState):
+        return f"it is a {type(state).__name__}"
+    given, wanted = (
+        {name: [np.shape(a) for a in jax.tree.leaves(sums)] for name, sums in (s.blocks | s.diagonals).items()}
+        for s in (state, jax.eval_shape(lambda: statistics.empty_state(layout)))
+    )
+    for name in sorted({*given, *wanted}):
+        if name not in given or name not in wanted:
+            return f"only {'it' if name in given else 'the model'} has a block for {name}"
+        if given[name] != wanted[name]:
+            return f"its block for {name} has the shapes {given[name]}, not {wanted[name]}"
+    return None
+
+
+def check_state(state: Any, layout: Layout) -> None:
+    if difference := _difference(state, layout):
+        raise ValueError(
+            f"The state at {here()} belongs to another model or other options: {difference}. "
+            "Make a new state with `init`."
+        )
+
+
+def kfac(
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    mode: str = "sampled",
+    sharing: str = "expand",
+    key: Array | None = None,
+    **options: Any,
+) -> Operator:
+    """The K-FAC curvature of the mean loss over `batches`, which are read once.
+
+    A batch weighs as many as it has loss values of non-zero weight. The other arguments are those
+    of `Estimator`. Without a `key`, a fixed one is used.
+    """
+    if isinstance(batches, dict) or hasattr(batches, "shape"):
+        raise TypeError(
+            f"`kfac` ({here()}) got a {type(batches).__name__} as `batches`. Pass an iterable of "
+            "batches, such as `[batch]`."
+        )
+    estimator = Estimator(loss, mode=mode, sharing=sharing, decay=1.0, **options)
+    key = jax.random.key(0) if key is None else key
+    state = None
+    for i, batch in enumerate(batches):
+        state = estimator.init(params, batch) if state is None else state
+        # Waiting keeps the batches from piling up in the queue of the device.
+        state = jax.block_until_ready(estimator.update(state, params, batch, key=jax.random.fold_in(key, i)))
+    if state is None:
+        raise ValueError(
+            f"`kfac` ({here()}) got no batches. If they come from a generator that was read "
+            "before, make a new one."
+        )
+    return estimator.operator(state)

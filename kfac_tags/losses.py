@@ -1,0 +1,215 @@
+"""What a loss is: its values, and a square root of its curvature."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Inputs = tuple[Array, ...]
+
+
+class Family(abc.ABC):
+    """A loss that is convex in its inputs, or a likelihood with its Fisher matrix."""
+
+    event_ndim: ClassVar[int] = 0  # trailing axes of an input that make one value
+    needs_targets: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        """The unreduced loss."""
+
+    @abc.abstractmethod
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        """`S @ noise`, where `S @ S.T` is each value's curvature. Inputs never mix in `S`."""
+
+    def excess(self, inputs: Inputs, targets: Any) -> Array:
+        """How far each value could still fall: never negative, whatever the loss's offset."""
+        return jnp.abs(self.values(inputs, targets))
+
+    def count(self, rows: tuple[int, ...], scans: int) -> int:
+        """What the sum of an explicitly tagged loss is divided by: its leading axis."""
+        return max(1, math.prod(rows[scans : scans + 1]))
+
+
+def _entropy(p: Array) -> Array:
+    return -p * jnp.log(jnp.where(p > 0, p, 1))
+
+
+def _log_softmax(logits: Array) -> Array:
+    """Like `jax.nn.log_softmax`, but a row of `-inf` alone gives `-inf`, with a zero gradient."""
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    shifted = logits - jnp.where(top == -jnp.inf, 0, top)
+    total = jnp.exp(shifted).sum(-1, keepdims=True)
+    return shifted - jnp.log(jnp.where(total == 0, 1, total))
+
+
+def is_integer(a: Any) -> bool:
+    """Whether `a` holds class numbers rather than probabilities."""
+    return jnp.issubdtype(a.dtype, jnp.integer)
+
+
+@dataclasses.dataclass(frozen=True)
+class Softmax(Family):
+    """Cross-entropy over the last axis, against integer labels or probabilities."""
+
+    event_ndim = 1
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        log_p = _log_softmax(inputs[0])
+        if targets.ndim < log_p.ndim:
+            return -jnp.take_along_axis(log_p, targets[..., None], axis=-1)[..., 0]
+        return -(targets * jnp.where(targets == 0, 0, log_p)).sum(-1)
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        root_p = jnp.exp(_log_softmax(inputs[0]) / 2)
+        scaled = root_p * noise[0]
+        result = scaled - root_p**2 * scaled.sum(-1, keepdims=True)
+        if targets is not None and targets.ndim == result.ndim:
+            # Labels that do not sum to one, such as the zeros of padding, scale the Hessian.
+            result *= jnp.sqrt(jnp.maximum(targets.sum(-1, keepdims=True), 0))
+        return (result,)
+
+    def excess(self, inputs: Inputs, targets: Any) -> Array:
+        values = self.values(inputs, targets)
+        if targets.ndim == values.ndim:
+            return values
+        return jnp.maximum(values - _entropy(targets).sum(-1) + _entropy(targets.sum(-1)), 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sigmoid(Family):
+    """Binary cross-entropy of each element."""
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        return _sigmoid_cross_entropy(inputs[0], targets.astype(inputs[0].dtype))
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        half = jnp.exp(-jnp.abs(inputs[0]) / 2)
+        return (half / (1 + half**2) * noise[0],)
+
+    def excess(self, inputs: Inputs, targets: Any) -> Array:
+        p = targets.astype(inputs[0].dtype)
+        return jnp.maximum(self.values(inputs, p) - _entropy(p) - _entropy(1 - p), 0)
+
+
+@jax.custom_jvp
+def _sigmoid_cross_entropy(logits: Array, targets: Array) -> Array:
+    share = jnp.where(logits > 0, 1 - targets, -targets)
+    return share * jnp.where(share == 0, 0, logits) + jnp.log1p(jnp.exp(-jnp.abs(logits)))
+
+
+def _sigmoid_cross_entropy_jvp(primals: Inputs, tangents: Any) -> tuple[Array, Array]:
+    # The stable formula has a kink at zero that the loss does not have.
+    logits, targets = primals
+    slopes = (jax.nn.sigmoid(logits) - targets, -logits)
+    zero = jax.custom_derivatives.SymbolicZero
+    first, *rest = (s * t for s, t in zip(slopes, tangents) if not isinstance(t, zero))
+    return _sigmoid_cross_entropy(logits, targets), sum(rest, first)
+
+
+_sigmoid_cross_entropy.defjvp(_sigmoid_cross_entropy_jvp, symbolic_zeros=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class SquaredError(Family):
+    """The squared difference of each element."""
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        return (inputs[0] - targets) ** 2
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        return (math.sqrt(2) * noise[0],)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normal(Family):
+    """A normal's negative log-likelihood. Without a `variance`, it is the second input."""
+
+    variance: Any = None
+
+    def _variance(self, inputs: Inputs) -> Any:
+        return inputs[1] if self.variance is None else self.variance
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        variance = self._variance(inputs)
+        return ((inputs[0] - targets) ** 2 / variance + jnp.log(2 * math.pi * variance)) / 2
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        variance = self._variance(inputs)
+        mean = noise[0] / jnp.sqrt(variance)
+        return (mean, noise[1] / (math.sqrt(2) * variance)) if len(inputs) == 2 else (mean,)
+
+    def excess(self, inputs: Inputs, targets: Any) -> Array:
+        return (inputs[0] - targets) ** 2 / self._variance(inputs) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Convex(Family):
+    """A user's `function(prediction, target) -> scalar` of one element, with its Hessian."""
+
+    function: Callable[[Array, Array], Array]
+
+    def _over_rows(self, function: Callable[..., Array], prediction: Array, *rest: Array) -> Array:
+        for _ in range(prediction.ndim - self.event_ndim):
+            function = jax.vmap(function)
+        return function(prediction, *rest)
+
+    def _root(self, prediction: Array, target: Array, noise: Array) -> Array:
+        second = jax.grad(jax.grad(self.function))(prediction, target)
+        return jnp.sqrt(jnp.maximum(second, 0)) * noise
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        return self._over_rows(self.function, inputs[0], targets)
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        return (self._over_rows(self._root, inputs[0], targets, noise[0]),)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvexOfVector(Convex):
+    """The same for a function of the whole last axis."""
+
+    event_ndim = 1
+
+    def _root(self, prediction: Array, target: Array, noise: Array) -> Array:
+        values, vectors = jnp.linalg.eigh(jax.hessian(self.function)(prediction, target))
+        return vectors @ (jnp.sqrt(jnp.maximum(values, 0)) * noise)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """One tagged loss with its operands."""
+
+    family: Family
+    inputs: Inputs
+    targets: Any
+    weight: Any
+
+    def evaluate(self, targets: Any = None) -> Array:
+        """The weighted, unreduced values; against the tagged targets if `targets` is None."""
+        targets = self.targets if targets is None else jnp.asarray(targets)
+        if targets is None:
+            raise ValueError(
+                "This loss was tagged without targets. Pass them to `evaluate` or to the tag."
+            )
+        return self.weight * self.family.values(self.inputs, targets)
+
+
+def _flatten(loss: Loss) -> tuple[tuple[Any, ...], Family]:
+    # A variance may be an array, which must be a leaf for the loss to pass through `jit`.
+    variance = getattr(loss.family, "variance", None)
+    family = loss.family if variance is None else Normal()
+    return (loss.inputs, loss.targets, loss.weight, variance), family
+
+
+def _unflatten(family: Family, leaves: Any) -> Loss:
+    inputs, targets, weight, variance = leaves
+    return Loss(family if variance is None else Normal(variance), inputs, targets, weight)
+
+
+jax.tree_util.register_pytree_node(Loss, _flatten, _unflatten)

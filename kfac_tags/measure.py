@@ -1,0 +1,188 @@
+"""Turns the backward passes of one batch into the sums of each block."""
+
+import collections
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags import kinds, probes
+from kfac_tags.blocks import factors
+from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
+from kfac_tags.forward import Forward
+from kfac_tags.graph_matcher.axes import Digit
+from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
+from kfac_tags.graph_matcher.grouping import Group
+from kfac_tags.graph_matcher.uses import Use
+
+
+class _Pass(NamedTuple):
+    """What backward passes contribute. Those of several passes add up."""
+
+    outputs: list[list[Array]]  # for each block and term
+    reached: list[Array]  # for each use in a block, [row, group]: whether its cotangent is not 0
+    diagonals: dict[int, Array]
+
+
+def measure(forward: Forward, key: Array) -> EstimatorState:
+    """The sums of the batch of `forward`."""
+    meter, mode = _Meter(forward), forward.model.options.mode
+    if mode == "exact":
+        count, cotangents = probes.exact(forward)
+
+        def one(index: Array) -> _Pass:
+            return meter.backward(cotangents(index))
+
+        shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        total = lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)
+    else:
+        total = meter.backward((probes.sampled if mode == "sampled" else probes.empirical)(forward, key))
+    return meter.finish(total)
+
+
+def _flat(a: Array) -> Array:
+    """[*rows, group, n] -> [row, group, n]."""
+    return a.reshape(-1, *a.shape[-2:])
+
+
+def _times(rows: Array, slope: Any) -> Array:
+    return rows if slope is None else rows * jnp.asarray(slope, rows.dtype)
+
+
+def _per_example(rows: Array, digit: Digit) -> Array:
+    return rows.reshape(-1, digit.size, digit.stride, *rows.shape[1:]).sum((0, 2))
+
+
+class _Meter:
+    def __init__(self, forward: Forward) -> None:
+        self.forward, self.model = forward, forward.model
+        self.layout, self.examples = self.model.layout, self.model.rows.examples
+        self.groups = self.model.match.groups
+        self.uses = [use for group in self.groups for use in group.uses]
+
+    def _pool(self, rows: dict[Use, Array]) -> Array:
+        """The rows of several uses. Under "reduce", those of one example become one row."""
+        reduced = [_per_example(a, self.examples[u]) for u, a in rows.items() if u in self.examples]
+        rest = [a for use, a in rows.items() if use not in self.examples]
+        return jnp.concatenate([functools.reduce(operator.add, reduced), *rest] if reduced else rest)
+
+    def _outputs(self, use: Use, sites: dict[Any, Array]) -> Array:
+        return _flat(use.kind.outputs(sites[use.y])).astype(self.layout.dtype)
+
+    def backward(self, cotangents: probes.Cotangents) -> _Pass:
+        params, sites = self.forward.pull(cotangents)
+        rows = {use: self._outputs(use, sites) for use in self.uses}
+        outputs = [
+            [
+                factors.gram(self._pool({u: _times(rows[u], group.slopes[u][1]) for u in term}), flag)
+                for term, flag in zip(group.terms, block.diagonal[::-1])
+            ]
+            for group, block in zip(self.groups, self.layout.blocks)
+        ]
+        match = self.model.match
+        # Passes have independent signs or columns, so the square of the batch's total gradient
+        # has no cross terms between examples on average.
+        diagonals = {i: params[i].astype(self.layout.dtype) ** 2 for i in {*match.refused, *match.generic}}
+        diagonals.update(self._elementwise(sites))
+        return _Pass(outputs, [(rows[use] != 0).any(-1) for use in self.uses], diagonals)
+
+    def _elementwise(self, sites: dict[Any, Array]) -> dict[int, Array]:
+        """The sums of the squared gradients of each row, for scales and shifts."""
+        squares: dict[int, Any] = collections.defaultdict(int)
+        examples: dict[int, Any] = collections.defaultdict(int)
+        for use in self.model.match.elementwise:
+            grads = self._outputs(use, sites)
+            if use.x is not None:
+                inputs = _flat(use.kind.inputs(self.forward.values[use.x]))
+                grads = jnp.where(grads == 0, 0, grads * inputs.astype(grads.dtype))
+            scatter = functools.partial(use.source.scatter, shapes=self.layout.shapes)
+            slope = jnp.asarray(use.source.slope(), grads.dtype)
+            if use in self.examples:
+                each = _per_example(grads, self.examples[use])[..., None] * slope
+                into, parts = examples, jax.vmap(scatter)(each)
+            else:
+                into, parts = squares, scatter((grads * grads).sum(0)[..., None] * slope**2)
+            for leaf, part in parts.items():
+                into[leaf] += part
+        for leaf, each in examples.items():
+            squares[leaf] += (each * each).sum(0)
+        return squares
+
+    def _masks(self, reached: Sequence[Array]) -> dict[Use, Array]:
+        """The rows that count. Layers with one input get one mask, and so one product."""
+        if self.model.options.keep_zero_rows:
+            return {use: self._taken(use, like) for use, like in zip(self.uses, reached)}
+        keys = [self._input_key(use, mask.shape) for use, mask in zip(self.uses, reached)]
+        shared: dict[Hashable, Array] = {}
+        for key, mask in zip(keys, reached):
+            shared[key] = shared[key] | mask if key in shared else mask
+        return {use: shared[key] for use, key in zip(self.uses, keys)}
+
+    def _input_key(self, use: Use, shape: tuple[int, ...]) -> Hashable:
+        assert use.x is not None
+        signature = kinds.input_signature(use.kind)
+        through = COPIES | RESHAPES if signature is None else COPIES
+        return self.model.match.facts.origin(use.x, through)[0], signature, shape
+
+    def _taken(self, use: Use, like: Array) -> Array:
+        active = use.y.graph.active
+        if active is None:
+            return jnp.ones_like(like)
+        taken = self.forward.values[active]
+        taken = lax.broadcast_in_dim(taken, use.y.stacked_shape, range(taken.ndim))
+        return _flat(use.kind.outputs(taken)).any(-1)
+
+    def _inputs(self, use: Use, group: Group, mask: Array, size: int) -> Array:
+        assert use.x is not None
+        rows, dtype = _flat(use.kind.inputs(self.forward.values[use.x])), self.layout.dtype
+        rows = jax.nn.one_hot(rows[..., 0], size, dtype=dtype) if _is_lookup(use) else rows
+        if group.has_bias:
+            rows = lax.pad(rows, jnp.ones((), rows.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
+        return jnp.where(mask[..., None], _times(rows.astype(dtype), group.slopes[use][0]), 0)
+
+    def _counts(self, use: Use, group: Group, mask: Array, size: int) -> Array:
+        """The input factor of a lookup, without its one-hot rows."""
+        assert use.x is not None
+        ids = _flat(use.kind.inputs(self.forward.values[use.x]))[..., 0]
+        counts = jnp.zeros((ids.shape[1], size), self.layout.dtype)
+        hits = (mask & (ids >= 0)).astype(counts.dtype)
+        slope = group.slopes[use][0]
+        return _times(_times(counts.at[jnp.arange(len(counts)), ids].add(hits), slope), slope)
+
+    def _input_sums(
+        self, term: list[Use], group: Group, masks: dict[Use, Array], diagonal: bool, size: int
+    ) -> tuple[Array, Array]:
+        dtype = self.layout.dtype
+        counted = [use for use in term if _is_lookup(use) and use not in self.examples]
+        sums = [self._counts(use, group, masks[use], size) for use in counted]
+        if rest := [use for use in term if use not in counted]:
+            rows = self._pool({use: self._inputs(use, group, masks[use], size) for use in rest})
+            if any(use in self.examples for use in rest):
+                repeats = self._pool({use: masks[use].astype(dtype) for use in rest})
+                rows *= factors.reciprocal(repeats)[..., None]
+            sums.append(factors.gram(rows, diagonal))
+        count = (self._pool({use: masks[use].astype(dtype) for use in term}) > 0).sum(0)
+        return functools.reduce(operator.add, sums), count.astype(dtype)
+
+    def finish(self, total: _Pass) -> EstimatorState:
+        layout, masks = self.layout, self._masks(total.reached)
+        weight = jnp.asarray(sum((loss.weight != 0).sum() for loss in self.forward.losses), layout.dtype)
+        blocks = {}
+        for group, block, outputs in zip(self.groups, layout.blocks, total.outputs):
+            sides = zip(group.terms, block.diagonal, block.source.shape[1:])
+            inputs = [self._input_sums(term, group, masks, *side) for term, *side in sides]
+            blocks[block.name] = tuple(Sums(a, weight * b, n) for (a, n), b in zip(inputs, outputs))
+        diagonals = {
+            layout.names[i]: weight * total.diagonals.get(i, jnp.zeros(layout.shapes[i], layout.dtype))
+            for i in layout.diagonals
+        }
+        return EstimatorState(jnp.asarray(FORMAT, jnp.int32), weight, blocks, diagonals)
+
+
+def _is_lookup(use: Use) -> bool:
+    return isinstance(kinds.innermost(use.kind), kinds.Lookup)

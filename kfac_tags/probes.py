@@ -1,0 +1,97 @@
+"""The cotangents that each mode sends back from the losses.
+
+Summed over the passes, their outer products are the losses' curvature: exactly, on average, or,
+in the empirical mode, as far as the model fits the data.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags.forward import Forward, weighted
+from kfac_tags.graph_matcher.facts import loss_inputs
+from kfac_tags.losses import Loss
+from kfac_tags.model import Model
+
+Cotangents = list[tuple[Array, ...]]
+Parts = list[tuple[int, bool]]  # a shape, and whether the indices of each axis share a pass
+
+
+def signs(key: Array, like: Array) -> Array:
+    """Random ±1. They have less variance than sampled labels, and take one bit each."""
+    words = jax.random.bits(key, (-(-like.size // 32), 1), jnp.uint32)
+    bits = (words >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return (1 - 2 * bits.astype(like.dtype)).ravel()[: like.size].reshape(like.shape)
+
+
+def _through_root(loss: Loss, noise: list[Array]) -> tuple[Array, ...]:
+    return weighted(loss, loss.family.root(loss.inputs, loss.targets, tuple(noise)))
+
+
+def sampled(forward: Forward, key: Array) -> Cotangents:
+    keys = (jax.random.fold_in(key, i) for i in itertools.count())
+    return [_through_root(f, [signs(next(keys), a) for a in f.inputs]) for f in forward.losses]
+
+
+def empirical(forward: Forward, key: Array) -> Cotangents:
+    """Each example's gradient, with a random sign that keeps coupled examples apart."""
+
+    def cotangents(loss: Loss, line: str) -> tuple[Array, ...]:
+        if loss.targets is None and loss.family.needs_targets:
+            raise ValueError(
+                f'mode="empirical" needs targets, and the loss at {line} was tagged without them. '
+                'Pass them to the tag, or use mode="sampled".'
+            )
+        grads = jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())(loss.inputs)
+        leading = loss.weight.shape[:1]
+        sign = signs(key, jnp.zeros(leading, grads[0].dtype))
+        sign = sign.reshape(leading + (1,) * (grads[0].ndim - len(leading)))
+        return weighted(loss, [sign * grad for grad in grads])
+
+    return [cotangents(loss, tag.line) for loss, tag in zip(forward.losses, forward.model.tags)]
+
+
+def _passes(parts: Parts | None) -> int:
+    return 0 if parts is None else math.prod(n for n, shared in parts if not shared)
+
+
+def _exact_parts(model: Model) -> list[Parts | None]:
+    trained = model.match.facts.trained | {use.y for use in model.match.elementwise}
+    return [
+        model.rows.independent(var, tag.params["family"].event_ndim)
+        if var in trained and var.size
+        else None
+        for tag in model.tags
+        for var in loss_inputs([tag])
+    ]
+
+
+def count_passes(model: Model) -> int:
+    """The backward passes that one update of the curvature takes."""
+    return sum(map(_passes, _exact_parts(model))) if model.options.mode == "exact" else 1
+
+
+def exact(forward: Forward) -> tuple[int, Callable[[Array], Cotangents]]:
+    """The number of passes, and the cotangents of each: one column of each independent row."""
+    every = _exact_parts(forward.model)
+    starts = list(itertools.accumulate(map(_passes, every), initial=0))
+
+    def column(parts: Parts | None, index: Array, like: Array) -> Array:
+        if parts is None:
+            return jnp.zeros_like(like)
+        one = jax.nn.one_hot(index, _passes(parts), dtype=like.dtype)
+        one = one.reshape([1 if shared else n for n, shared in parts])
+        return jnp.broadcast_to(one, [n for n, _ in parts]).reshape(like.shape)
+
+    def cotangents(index: Array) -> Cotangents:
+        places = iter(zip(every, starts))
+        return [
+            _through_root(f, [column(p, index - at, a) for a, (p, at) in zip(f.inputs, places)])
+            for f in forward.losses
+        ]
+
+    return starts[-1], cotangents

@@ -1,0 +1,204 @@
+"""The one interpreter: runs a graph, adds taps to some values and reads others.
+
+A tap is a zero that is added to a value. The derivative with respect to it is the cotangent of
+that value, also inside scans, branches and checkpoints. Taps and readings inside a scan have one
+more leading axis; a reading in a branch that was not taken is zero.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kfac_tags import _compat
+from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
+from kfac_tags.tracer.loops import reversible_while
+
+Values = dict[Var, Any]
+
+
+def zero_taps(variables: Iterable[Var]) -> list[jax.Array]:
+    """A tap for each of `variables`."""
+    return [jnp.zeros(var.stacked_shape, var.dtype) for var in variables]
+
+
+def run(
+    graph: Graph,
+    args: Sequence[Any],
+    taps: Mapping[Var, Any] | None = None,
+    read: Iterable[Var] = (),
+    *,
+    hold: Collection[Var] = (),
+    reverse: bool = False,
+    keep_tags: bool = False,
+) -> tuple[list[Any], Values]:
+    """The outputs of `graph`, and the values of the variables in `read`.
+
+    Args:
+        hold: variables that no derivative may pass through.
+        reverse: make while loops fit for reverse mode, at the price of forward mode.
+        keep_tags: bind the layer tags again.
+    """
+    taps, read = taps or {}, list(dict.fromkeys(read))
+    inside: dict[Graph, dict[Var, None]] = {}
+    for var in itertools.chain(taps, read, hold):
+        scope: Graph | None = var.graph
+        while scope is not None:
+            inside.setdefault(scope, {})[var] = None
+            scope = scope.parent
+    interpreter = _Interpreter(inside, set(read), set(hold), reverse, keep_tags)
+    outputs, values = interpreter.graph(graph, args, taps)
+    return outputs, dict(zip(interpreter.readings(graph), values))
+
+
+@dataclasses.dataclass
+class _Interpreter:
+    inside: dict[Graph, dict[Var, None]]  # the marked variables in each graph, at any depth
+    read: set[Var]
+    hold: set[Var]
+    reverse: bool
+    keep_tags: bool
+
+    def readings(self, *graphs: Graph) -> list[Var]:
+        return [var for g in graphs for var in self.inside.get(g, ()) if var in self.read]
+
+    def graph(
+        self, graph: Graph, args: Sequence[Any], taps: Mapping[Var, Any]
+    ) -> tuple[list[Any], list[Any]]:
+        env: Values = {}
+        marked = self.inside.get(graph, ())
+        constants = [(v, v.value) for v in marked if v.graph is graph and v.value is not None]
+        self._write(env, [*zip(graph.inputs, args, strict=True), *constants], taps)
+        last_use: dict[Var, int] = {}
+        if any(node.checkpoints for node in graph.nodes):
+            last_use = {var: i for i, node in enumerate(graph.nodes) for var in node.inputs}
+            last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+        self._nodes(list(enumerate(graph.nodes)), 0, env, taps, last_use)
+        return _fetch(env, graph.outputs), _fetch(env, self.readings(graph))
+
+    def _write(self, env: Values, pairs: Iterable[tuple[Var, Any]], taps: Mapping) -> None:
+        for var, value in pairs:
+            if var in taps:
+                value = value + taps[var]
+            env[var] = lax.stop_gradient(value) if var in self.hold else value
+
+    def _nodes(
+        self,
+        nodes: list[tuple[int, Node]],
+        depth: int,
+        env: Values,
+        taps: Mapping[Var, Any],
+        last_use: dict[Var, int],
+    ) -> None:
+        """Runs numbered nodes whose first `depth` checkpoints are already entered."""
+        for entered, group in itertools.groupby(nodes, lambda n: n[1].checkpoints[depth:][:1]):
+            if entered:
+                self._checkpoint(list(group), depth, env, taps, last_use)
+            else:
+                for _, node in group:
+                    self._node(node, env, taps)
+
+    def _checkpoint(
+        self,
+        nodes: list[tuple[int, Node]],
+        depth: int,
+        env: Values,
+        taps: Mapping[Var, Any],
+        last_use: dict[Var, int],
+    ) -> None:
+        end, checkpoint = nodes[-1][0], nodes[0][1].checkpoints[depth]
+        needs = list(dict.fromkeys(v for _, node in nodes for v in node.inputs if v in env))
+        made = [var for _, node in nodes for var in node.outputs]
+        gives = [var for var in made if last_use.get(var, -1) > end or var in self.read]
+        gives += self.readings(*(body for _, node in nodes for body in node.bodies))
+
+        def region(*args: Any) -> list[Any]:
+            inner = dict(zip(needs, args))
+            self._nodes(nodes, depth + 1, inner, taps, last_use)
+            return _fetch(inner, gives)
+
+        again = jax.checkpoint(region, prevent_cse=checkpoint.prevent_cse, policy=checkpoint.policy)
+        env.update(zip(gives, again(*_fetch(env, needs))))
+
+    def _node(self, node: Node, env: Values, taps: Mapping[Var, Any]) -> None:
+        args = _fetch(env, node.inputs)
+        if is_layer_tag(node) and not node.outputs:
+            if self.keep_tags:
+                (env[node.inputs[0]],) = node.apply(*args)
+            return
+        if node.name in _RULES and self._must_enter(node):
+            outputs, readings = _RULES[node.name](self, node, args, taps)
+            env.update(zip(self.readings(*node.bodies), readings))
+        else:
+            outputs = node.apply(*args)
+        self._write(env, zip(node.outputs, outputs), taps)
+
+    def _must_enter(self, node: Node) -> bool:
+        if any(body in self.inside for body in node.bodies):
+            return True
+        if self.keep_tags and node.name != "while" and holds(node, is_layer_tag):
+            return True
+        return self.reverse and (node.name == "while" or holds(node, lambda n: n.name == "while"))
+
+
+def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
+    return [env[var] if var in env else var.value for var in variables]
+
+
+def _scan(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:
+    (body,), (consts, carries) = node.bodies, _compat.scan_arity(node.params)
+    tapped = [var for var in run.inside.get(body, ()) if var in taps]
+
+    def step(carry: list[Any], sliced: Any) -> Any:
+        xs, tap_values = sliced
+        out, readings = run.graph(body, args[:consts] + carry + xs, dict(zip(tapped, tap_values)))
+        return out[:carries], (out[carries:], readings)
+
+    carry, (stacked, readings) = lax.scan(
+        step,
+        args[consts : consts + carries],
+        (args[consts + carries :], [taps[var] for var in tapped]),
+        **{name: node.params[name] for name in ("length", "reverse", "unroll")},
+    )
+    return carry + stacked, readings
+
+
+def _cond(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:
+    def branch(body: Graph) -> Callable[..., Any]:
+        def call(*operands: Any) -> Any:
+            outputs, values = run.graph(body, operands, taps)
+            found = dict(zip(run.readings(body), values))
+            outer = len(body.stack)
+            return outputs, [
+                found[var] if var in found else _nothing(var.stacked_shape[outer:], var.dtype)
+                for var in run.readings(*node.bodies)
+            ]
+
+        return call
+
+    return lax.switch(args[0], [branch(body) for body in node.bodies], *args[1:])
+
+
+def _nothing(shape: tuple[int, ...], dtype: Any) -> Any:
+    return np.zeros((), dtype) if not shape else jnp.zeros(shape, dtype)
+
+
+def _while(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:
+    first = node.params["cond_nconsts"]
+    second = first + node.params["body_nconsts"]
+    test, body = node.bodies
+    carry = reversible_while(
+        lambda consts, carry: run.graph(test, consts[:first] + carry, {})[0][0],
+        lambda consts, carry: run.graph(body, consts[first:] + carry, {})[0],
+        args[:second],
+        args[second:],
+    )
+    return carry, []
+
+
+_RULES = {"scan": _scan, "cond": _cond, "while": _while}

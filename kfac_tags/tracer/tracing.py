@@ -1,0 +1,69 @@
+"""Tracing a function of pytrees into a graph, once for each shape of its arguments."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from kfac_tags.errors import here
+from kfac_tags.tracer.graph import Graph, build
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Traced:
+    """A function as a jaxpr over the leaves of its arguments."""
+
+    jaxpr: Any
+    result: Any  # the shapes that it returns
+
+    def graph(self) -> Graph:
+        return build(self.jaxpr)
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any]) -> Traced:
+    """Traces `function(*args)` without running it."""
+    return Traced(*jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args))
+
+
+def signature(args: Any) -> Hashable:
+    """All that tracing sees of `args`."""
+    leaves, tree = jax.tree.flatten_with_path(args)
+    types = []
+    for path, leaf in leaves:
+        try:
+            types.append(jax.typeof(leaf))
+        except TypeError:
+            raise TypeError(
+                f"The leaf {jax.tree_util.keystr(path[1:])} of an argument at {here()} is a "
+                f"{type(leaf).__name__}, not an array. Close over it instead of passing it; "
+                "for an equinox model, use `eqx.partition(model, eqx.is_array)`."
+            ) from None
+    return tree, tuple(types)
+
+
+class PerShape(Generic[T]):
+    """Calls `prepare(*args)` once for each shape of the arguments."""
+
+    def __init__(self, prepare: Callable[..., T]) -> None:
+        self._prepare = prepare
+        self._known: dict[Hashable, T] = {}
+
+    def __call__(self, *args: Any) -> T:
+        key = signature(args)
+        if key not in self._known:
+            self._known[key] = self._prepare(*args)
+        return self._known[key]
+
+
+def leaf_range(args: Sequence[Any], params_index: int) -> slice:
+    """Where the leaves of the parameters lie among those of all arguments."""
+    if not -len(args) <= params_index < len(args):
+        raise ValueError(
+            f"params_index={params_index} ({here()}) is out of range for {len(args)} arguments. "
+            "Pass the position of the parameters among the function's arguments."
+        )
+    start = len(jax.tree.leaves(tuple(args)[:params_index]))
+    return slice(start, start + len(jax.tree.leaves(args[params_index])))
