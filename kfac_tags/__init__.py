@@ -17,6 +17,8 @@ from kfac_tags.loss_tags import (
     squared_error,
 )
 from kfac_tags.operators import Operator
+from kfac_tags.optimizer import Optimizer
+from kfac_tags.report import Report, explain
 from kfac_tags.tags import (
     register_conv2d,
     register_dense,
@@ -34,3 +36,4 @@ from kfac_tags.tracer import (
     trace_losses_matrix_vector_jvp,
     trace_losses_matrix_vector_vjp,
 )
+from kfac_tags.transform import scale_by_kfac

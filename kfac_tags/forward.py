@@ -49,6 +49,11 @@ class Forward:
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
         self.losses = [self._weighted(tag) for tag in model.tags]
 
+    @property
+    def scalar(self) -> Any:
+        """The returned scalar, or 0 if the curvature's graph does not compute it."""
+        return self._scalar[0] if self._scalar else 0.0
+
     def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
         """Runs `graph` on the same batch with other `params`."""
         return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
@@ -122,11 +127,15 @@ class Forward:
         # A user's backward rule need not be linear, or even be written in JAX.
         return self._differences(direction)
 
-    def _differences(self, direction: Leaves) -> list[Array]:
-        """Central differences, which need no derivative of the model at all."""
+    def small_step(self, direction: Leaves) -> Array:
+        """A multiple of `direction` that is short, yet not lost in the parameters' rounding."""
         eps = max(float(jnp.finfo(a.dtype).eps) for a in self.params.values())
         length, size = (jnp.sqrt(dot(a, a)) for a in (direction, self.params))
-        step = eps ** (1 / 3) * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1) / 8
+        return eps ** (1 / 3) / 8 * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
+
+    def _differences(self, direction: Leaves) -> list[Array]:
+        """Central differences, which need no derivative of the model at all."""
+        step = self.small_step(direction)
 
         def at(t: Array) -> list[Array]:
             moved = {i: (a + t * direction[i]).astype(a.dtype) for i, a in self.params.items()}

@@ -13,7 +13,7 @@ from kfac_tags import paths
 from kfac_tags.blocks.layout import Layout, make_layout
 from kfac_tags.errors import NoLossError, check_choice, check_count, describe
 from kfac_tags.graph_matcher import matching
-from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
+from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts, is_inferred, loss_inputs, loss_tags
 from kfac_tags.graph_matcher.rows import Rows
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.tracer import graph as graphs
@@ -22,6 +22,8 @@ from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.tracing import trace
 
 LossFunction = Callable[[Any, Any], Any]
+_LINEAR = LAYOUT | SLICES | {"add", "sub", "neg", "reduce_sum", "gather", "select_n", "loss_tag"}
+_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -143,6 +145,33 @@ class Model:
             return jax.jvp(scalar, (chosen,), (jax.tree.map(jnp.zeros_like, chosen),))[0]
 
         return trace(function, (params, batch)).graph()
+
+    @property
+    def has_objective(self) -> bool:
+        """Whether the returned scalar is what the tagged losses are the curvature of."""
+        return not self.from_rule and all(t.params["family"].needs_targets for t in self.tags)
+
+    @functools.cached_property
+    def cuts(self) -> set[Var]:
+        """The values through which the tagged losses reach the returned scalar."""
+        origin = self.match.facts.origin
+        return {t.outputs[0] if is_inferred(t) else origin(t.inputs[0], LAYOUT)[0] for t in self.tags}
+
+    @functools.cached_property
+    def has_untagged_term(self) -> bool:
+        reached = self.match.facts.flow.upstream(self.graph.outputs[:1], self.cuts)
+        return not reached.isdisjoint(self.params.values())
+
+    @functools.cached_property
+    def is_affine(self) -> bool:
+        """Whether the losses' inputs are affine in the parameters."""
+        facts = self.match.facts
+        for node in {facts.producer[v] for v in facts.live & facts.trained if v in facts.producer}:
+            varying = [var in facts.trained for var in node.inputs]
+            bilinear = node.name in _BILINEAR and sum(varying) == 1
+            if not (node.name in _LINEAR or bilinear or (node.name == "div" and not varying[1])):
+                return False
+        return True
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, str]:

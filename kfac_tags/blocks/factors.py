@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
@@ -36,7 +37,7 @@ def gram(rows: Array, diagonal: bool = False) -> Array:
 
 
 def diagonal_of(factor: Array) -> Array:
-    return factor if factor.ndim == 2 else jnp.einsum("gii->gi", factor)
+    return factor if factor.ndim == 2 else factor[:, np.arange(factor.shape[1]), np.arange(factor.shape[1])]
 
 
 def trace(factor: Array) -> Array:

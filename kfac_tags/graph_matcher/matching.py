@@ -62,7 +62,7 @@ def match(
     attach_biases(found, facts)
 
     asked = {*generic, *found.generic}
-    refused = {leaf: why for at in found.refusals.values() for leaf, why in at.items()}
+    refused = {leaf: why for at in reversed(found.refusals.values()) for leaf, why in at.items()}
     refused.update({leaf: Refusal(None, "asked for") for leaf in asked})
     uses = [use for node in graph.walk() for use in found.uses.get(node, ())]
     groups, elementwise = group_uses(uses, refused, shapes)

@@ -1,0 +1,106 @@
+"""Keeps the curvature and its damped inverse up to date. Both optimizers are built on it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags.blocks import statistics
+from kfac_tags.blocks.damping import damped_inverse
+from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks.statistics import Curvature, EstimatorState
+from kfac_tags.errors import check_count, check_number, here
+from kfac_tags.forward import Forward
+from kfac_tags.measure import measure
+
+Setting = float | Array | Callable[[Array], Any]  # a number or an optax schedule
+_SETTLE = 8  # steps before the default periods first double
+_LONGEST_CURVATURE_PERIOD, _LONGEST_INVERSE_PERIOD = 8, 16
+
+
+def value_at(setting: Setting, count: Array, dtype: Any) -> Array:
+    return jnp.asarray(setting(count) if callable(setting) else setting, dtype)
+
+
+def check_setting(name: str, setting: Setting | None, below: float = math.inf) -> None:
+    """Raises unless `setting` starts in [0, `below`)."""
+    if setting is not None:
+        wanted = "a number of at least 0" + (f" and below {below}" if below < math.inf else "")
+        first = setting(jnp.zeros((), jnp.int32)) if callable(setting) else setting
+        check_number(name, first, lambda x: 0 <= x < below, f"{wanted}, or a schedule of them")
+
+
+class PreconditionerState(NamedTuple):
+    count: Array  # the steps that were not skipped
+    key: Array  # raw key data, which any checkpoint format can hold
+    sums: EstimatorState
+    inverse: Curvature
+
+
+def _when(due: Array | bool, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return compute() if due is True else lax.cond(due, compute, lambda: otherwise)
+
+
+def _is_due(count: Array, period: int | None, longest: int) -> Array | bool:
+    """Without a `period`, it doubles up to `longest`: early on, the curvature changes fast."""
+    if period is not None:
+        return period == 1 or count % int(period) == 0
+    doublings = (count >= _SETTLE * 2 ** jnp.arange(longest.bit_length() - 1)).sum()
+    return count % 2**doublings == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Preconditioner:
+    curvature_period: int | None
+    inverse_period: int | None
+    decay: float
+
+    def __post_init__(self) -> None:
+        for name in ("curvature_period", "inverse_period"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
+
+    def init(self, layout: Layout, key: Array) -> PreconditionerState:
+        sums = statistics.empty_state(layout)
+        shapes = jax.eval_shape(statistics.estimate, sums)
+        inverse = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        seed = jax.random.bits(key, (2,), jnp.uint32)
+        return PreconditionerState(jnp.zeros((), jnp.int32), seed, sums, inverse)
+
+    def observe(
+        self, state: PreconditionerState, forward: Forward, healthy: Array
+    ) -> tuple[PreconditionerState, Array]:
+        """Adds a batch to the sums if that is due. Returns whether all is still finite."""
+
+        def add() -> tuple[EstimatorState, Array]:
+            key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
+            new = measure(forward, jax.random.fold_in(key, state.count))
+            keep = healthy & statistics.is_finite(new)
+            return statistics.accumulate(state.sums, new, self.decay, keep), keep
+
+        due = _is_due(state.count, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
+        sums, healthy = _when(due, add, (state.sums, healthy))
+        return state._replace(sums=sums), healthy
+
+    def invert(
+        self, state: PreconditionerState, damping_of: Callable[[str], Array], healthy: Array
+    ) -> PreconditionerState:
+        """Renews the inverses if that is due, and counts the step."""
+
+        def renew() -> Curvature:
+            return damped_inverse(statistics.estimate(state.sums), damping_of)
+
+        due = healthy & _is_due(state.count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
+        return state._replace(count=state.count + healthy, inverse=_when(due, renew, state.inverse))
+
+
+def check_key(key: Any) -> None:
+    if not hasattr(key, "dtype") or not (
+        jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == jnp.uint32
+    ):
+        raise TypeError(f"key={key!r} ({here()}) is no PRNG key. Pass `jax.random.key(seed)`.")

@@ -1,0 +1,86 @@
+"""What a K-FAC step costs, counted from its jaxpr without running it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from kfac_tags.blocks import statistics
+from kfac_tags.blocks.damping import damped_inverse
+from kfac_tags.forward import Forward
+from kfac_tags.measure import measure
+from kfac_tags.model import Model
+from kfac_tags.tracer.dataflow import Flow
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.tracing import trace
+
+
+class Costs(NamedTuple):
+    """FLOPs are those of products, convolutions and decompositions."""
+
+    gradient_flops: int
+    step_flops: int  # the gradient, new factors and the preconditioned gradient
+    inverse_flops: int
+    state_bytes: int  # sums, inverses and the last step
+    largest_array: jax.ShapeDtypeStruct
+
+
+def _node_flops(node: Node) -> int:
+    if node.name == "dot_general":
+        contracted = node.params["dimension_numbers"][0][0]
+        return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
+    if node.name == "conv_general_dilated":
+        kernel = node.inputs[1]
+        filters = kernel.shape[node.params["dimension_numbers"].rhs_spec[0]]
+        # The zeros that dilation puts into the input are not necessary work.
+        return 2 * node.outputs[0].size * kernel.size // filters // math.prod(node.params["lhs_dilation"])
+    if node.name == "cholesky":
+        return node.inputs[0].size * node.inputs[0].shape[-1] // 3
+    if node.name == "triangular_solve":
+        return node.outputs[0].size * node.inputs[0].shape[-1]
+    return 0
+
+
+def _flops(graph: Graph, needed: set[Var]) -> int:
+    total = 0
+    for node in graph.nodes:
+        if not needed.isdisjoint(node.outputs):
+            bodies = max((_flops(body, needed) for body in node.bodies), default=0)
+            total += _node_flops(node) + bodies * node.params.get("length", 1)
+    return total
+
+
+def _count(function: Callable[..., Any], *args: Any) -> tuple[int, set[Var]]:
+    """The FLOPs of `function`, and the values that its results need."""
+    graph = trace(function, args).graph()
+    needed = Flow(graph, derivatives=False).upstream(graph.outputs)
+    return _flops(graph, needed), needed
+
+
+def _bytes(a: Any) -> int:
+    return a.size * getattr(a.dtype, "itemsize", 0)
+
+
+def count_costs(model: Model, params: Any, batch: Any) -> Costs:
+    sums = jax.eval_shape(lambda: statistics.empty_state(model.layout))
+    inverse = jax.eval_shape(statistics.estimate, sums)
+
+    def gradient(params: Any, batch: Any) -> Any:
+        return Forward(model, params, batch).value_and_grad()[2]
+
+    def step(params: Any, batch: Any, inverse: statistics.Curvature) -> Any:
+        forward = Forward(model, params, batch)
+        direction = statistics.multiply(model.layout, inverse, forward.value_and_grad()[2])
+        return direction, measure(forward, jax.random.key(0))
+
+    step_flops, arrays = _count(step, params, batch, inverse)
+    largest = max(arrays, key=_bytes)
+    last_step = sum(var.size for var in model.params.values()) * model.layout.dtype.itemsize
+    return Costs(
+        _count(gradient, params, batch)[0],
+        step_flops,
+        _count(lambda curvature: damped_inverse(curvature, lambda _: 1.0), inverse)[0],
+        sum(map(_bytes, jax.tree.leaves((sums, inverse)))) + last_step,
+        jax.ShapeDtypeStruct(largest.shape, largest.dtype),
+    )

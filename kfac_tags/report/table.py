@@ -1,0 +1,158 @@
+"""`explain`, and the table that it prints."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from kfac_tags.blocks.layout import Block
+from kfac_tags.errors import FallbackError
+from kfac_tags.estimator import fallback_message
+from kfac_tags.graph_matcher.grouping import Group
+from kfac_tags.model import LossFunction, Model, Options
+from kfac_tags.report.costs import Costs, count_costs
+from kfac_tags.report.drawing import draw
+from kfac_tags.tracer.dataflow import is_float
+from kfac_tags.tracer.graph import is_layer_tag, is_loss_tag
+
+
+class Entry(NamedTuple):
+    """One row of the table. A leaf that is cut into several layers lists each distinct value."""
+
+    path: str
+    shape: tuple[int, ...]
+    kind: str
+    line: str
+    block: str
+    factors: str
+    note: str
+
+
+def _distinct(texts: Iterable[str]) -> str:
+    kept = [text for text in dict.fromkeys(texts) if text]
+    return ", ".join(kept[:3]) + (", ..." if len(kept) > 3 else "")
+
+
+def _size(count: float, units: tuple[str, ...], base: int) -> str:
+    power = min(int(math.log(max(count, 1), base)), len(units) - 1)
+    return f"{count / base**power:.4g} {units[power]}"
+
+
+_bytes = functools.partial(_size, units=("B", "KiB", "MiB", "GiB", "TiB"), base=1024)
+_flops = functools.partial(_size, units=("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"), base=1000)
+
+
+def _describe_block(group: Group, block: Block, limit: int) -> tuple[str, ...]:
+    groups, *sizes = block.source.shape
+    sides = (f"diag({n})" if flag else f"{n}x{n}" for n, flag in zip(sizes, block.diagonal))
+    notes = [f"{len(group.uses)} uses"] * (len(group.uses) > 1) + ["tied"] * block.tied
+    one_hot = [any(use.one_hot for use in term) for term in (*group.terms, [])]
+    if any(flag and not sparse for flag, sparse in zip(block.diagonal, one_hot)):
+        notes.append(f"a factor is above max_factor_size={limit}")
+    return (
+        _distinct(use.name for use in group.uses),
+        _distinct(use.node.line for use in group.uses),
+        "kronecker",
+        (f"{groups} of " if groups > 1 else "") + " * ".join(sides),
+        "; ".join(notes),
+    )
+
+
+class Report:
+    """What became of each parameter. It prints as a table.
+
+    Attributes:
+        fallbacks: why a parameter got no structured block, by the `keystr` of its path.
+    """
+
+    def __init__(self, model: Model, params: Any, batch: Any) -> None:
+        self._model = model
+        self._args = jax.eval_shape(lambda *args: args, params, batch)
+        self.fallbacks: dict[str, str] = dict(model.fallbacks)
+
+    @functools.cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        """The rows of the table, one for each leaf."""
+        model, match, trained = self._model, self._model.match, self._model.params
+        found: dict[int, list[tuple[str, ...]]] = collections.defaultdict(list)
+        for group, block in zip(match.groups, model.layout.blocks):
+            row = _describe_block(group, block, model.options.max_factor_size)
+            weights = group.uses[0].source.leaves
+            for leaf in block.source.leaves:
+                bias = (*row[:4], f"bias of {model.names[weights[0]]}")
+                found[leaf].append(row if leaf in weights else bias)
+        for use in match.elementwise:
+            for leaf in use.source.leaves:
+                found[leaf].append((use.name, use.node.line, "diagonal", "", ""))
+        for leaf, refusal in match.refused.items():
+            found[leaf].append(("generic", refusal.node.line if refusal.node else "", "diagonal", "", ""))
+        for leaf in match.generic:
+            found[leaf].append(("generic", "", "diagonal", "", "asked for"))
+
+        def entry(leaf: int, path: str) -> Entry:
+            var = model.graph.inputs[leaf]
+            idle = "untagged" if path in self.fallbacks else "unused"
+            if leaf not in trained:
+                idle = "empty" if not var.size else "frozen" if is_float(var) else "integer"
+            rows = found[leaf] or [(idle, "", "none", "", "")]
+            kind, line, block, factors, note = (_distinct(column) for column in zip(*rows))
+            factors = factors or (f"diag({var.size})" if block == "diagonal" else "")
+            if path in self.fallbacks:
+                note = f"FALLBACK: {self.fallbacks[path]}"
+            return Entry(path, var.shape, kind, line, block, factors, note)
+
+        return tuple(entry(leaf, path) for leaf, path in enumerate(model.names))
+
+    @functools.cached_property
+    def costs(self) -> Costs:
+        """Memory and FLOPs. Counting them traces the whole step."""
+        return count_costs(self._model, *self._args)
+
+    @functools.cached_property
+    def calls(self) -> dict[str, int]:
+        """How often one run of the loss calls each primitive, most often first."""
+        counts: collections.Counter[str] = collections.Counter()
+        for node in self._model.traced.graph().walk():
+            if node.outputs and not is_layer_tag(node) and not is_loss_tag(node):
+                counts[node.name] += math.prod(node.outputs[0].graph.stack)
+        return dict(counts.most_common())
+
+    def plot(self, path: Any = None) -> Any:
+        """A matplotlib figure of the layers and losses, also saved to `path` if that is given."""
+        figure = draw(self._model)
+        if path is not None:
+            figure.savefig(path, bbox_inches="tight")
+        return figure
+
+    def __str__(self) -> str:
+        rows = [("parameter", *Entry._fields[1:]), *(tuple(map(str, e)) for e in self.entries)]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        costs, largest = self.costs, self.costs.largest_array
+        ratio = f", {costs.step_flops / costs.gradient_flops:.1f} times" if costs.gradient_flops else ";"
+        totals = [
+            f"fallbacks: {len(self.fallbacks)}",
+            f"state memory: {_bytes(costs.state_bytes)}",
+            f"largest array: {largest.dtype}{list(largest.shape)}, "
+            f"{_bytes(largest.size * largest.dtype.itemsize)}",
+            f"FLOPs: a K-FAC step takes {_flops(costs.step_flops)}{ratio} a plain gradient's "
+            f"{_flops(costs.gradient_flops)}; new inverses take {_flops(costs.inverse_flops)}",
+            "calls: " + ", ".join(f"{name} {count}" for name, count in self.calls.items()),
+        ]
+        return "\n".join([*lines, "", *totals])
+
+    __repr__ = __str__
+
+
+def explain(loss: LossFunction, params: Any, batch: Any, **options: Any) -> Report:
+    """Reports the layer and the block of each parameter, without running the model.
+
+    Leaves may be `jax.ShapeDtypeStruct`s. The `options` are those of `Estimator`.
+    """
+    model = Model(loss, params, batch, Options.of(options))
+    if model.options.strict and model.fallbacks:
+        raise FallbackError(fallback_message(model, model.fallbacks))
+    return Report(model, params, batch)

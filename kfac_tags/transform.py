@@ -1,0 +1,77 @@
+"""K-FAC as an optax transformation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kfac_tags.blocks import statistics
+from kfac_tags.errors import here
+from kfac_tags.estimator import Models, check_state
+from kfac_tags.forward import Forward, dot
+from kfac_tags.model import LossFunction, Options
+from kfac_tags.preconditioner import (
+    Preconditioner,
+    PreconditionerState,
+    Setting,
+    check_key,
+    check_setting,
+    value_at,
+)
+
+
+def scale_by_kfac(
+    loss: LossFunction,
+    example_batch: Any,
+    *,
+    damping: Setting,
+    key: Array,
+    curvature_period: int | None = None,
+    inverse_period: int | None = None,
+    decay: float = 0.8,
+    **options: Any,
+) -> optax.GradientTransformationExtraArgs:
+    """Multiplies updates by the inverse of the damped K-FAC matrix of `loss`.
+
+    Call it as `tx.update(grads, state, params, batch=batch)`. Like optax's `scale_by_*`, it keeps
+    the sign. Frozen parameters get zero updates. So do all if something is not finite, and the
+    state then stays as it was. The arguments are those of `Optimizer`.
+    """
+    if damping is None:
+        raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")
+    check_setting("damping", damping)
+    check_key(key)
+    models = Models(loss, Options.of(options))
+    preconditioner = Preconditioner(curvature_period, inverse_period, decay)
+
+    def init(params: Any) -> PreconditionerState:
+        return preconditioner.init(models(params, example_batch).layout, key)
+
+    @jax.jit
+    def precondition(grads: dict[int, Array], state: Any, params: Any, batch: Any) -> Any:
+        model = models(params, batch)
+        check_state(getattr(state, "sums", state), model.layout)
+        forward, grads = Forward(model, params, batch), {i: grads[i] for i in model.params}
+        healthy = jnp.isfinite(dot(grads, grads)) & jnp.isfinite(forward.scalar)
+        ridge = value_at(damping, state.count, model.layout.dtype)
+        state, healthy = preconditioner.observe(state, forward, healthy)
+        state = preconditioner.invert(state, lambda _: ridge, healthy)
+        scaled = statistics.multiply(model.layout, state.inverse, grads)
+        return {i: jnp.where(healthy, a, 0).astype(grads[i].dtype) for i, a in scaled.items()}, state
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if params is None or "batch" not in extra:
+            raise TypeError(
+                f"`scale_by_kfac` ({here()}) needs the parameters and the batch. Call "
+                "`tx.update(grads, state, params, batch=batch)`."
+            )
+        tree = jax.tree.structure(params)
+        leaves = tree.flatten_up_to(updates)
+        floats = {i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)}
+        scaled, state = precondition(floats, state, params, extra["batch"])
+        numbered = enumerate(jax.tree.leaves(params))
+        return tree.unflatten([scaled[i] if i in scaled else jnp.zeros_like(p) for i, p in numbered]), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

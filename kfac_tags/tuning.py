@@ -1,0 +1,128 @@
+"""The rules by which the optimizer tunes itself. They see numbers only, and no parameters.
+
+Step size and momentum minimise the quadratic model, and the damping follows Levenberg-Marquardt
+(Martens and Grosse, 2015, sections 6.5 and 7). On a noisy batch that fits the batch and not the
+data. So the optimizer measures how well each step's model predicts the next batch. As far as it
+does not, the gradient is averaged and the step is bounded. docs/tuning.md gives the reasons for
+the constants.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+AVERAGING = 0.9  # decay of the gradient's average, on noisy batches
+MOST_MOMENTUM = 0.9  # on noisy batches
+RADIUS = 0.02  # the longest step, as a part of the parameters' norm
+MOST_SHARE = 0.1  # the largest `δᵀGδ`, as a part of the loss that is left
+SHARE_PER_PROGRESS = 8.0  # that part, against the part by which the loss falls in a step
+LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_EXPONENT
+LEAST_DAMPING, MOST_DAMPING = 2e-3, 1e4  # times the mean eigenvalue
+DAMPING_PERIOD = 5
+DAMPING_FACTOR = 0.95**DAMPING_PERIOD
+
+
+class TuningState(NamedTuple):
+    damping: Array  # 0 until there is a curvature to set it by
+    untagged: Array  # the curvature of the untagged terms along the last direction
+    noise: Array  # from 0 to 1: how far the models have missed the next batch's slope
+    slope: Array  # along the last step, at its end, as its model predicts it
+    bend: Array  # the curvature along the last step
+    recent: Array  # the loss that is left, averaged over a sixteenth of the steps so far
+    earlier: Array  # and over a quarter
+
+
+class Quadratic(NamedTuple):
+    """The model `slopes @ c + c @ curvature @ c / 2` of the step `c[0] Δ + c[1] δ_last`."""
+
+    slopes: Array
+    tagged: Array  # the part of the curvature that the tagged losses make
+    other: Array  # that of untagged terms and weight decay
+    lengths: Array  # the inner products of the two directions
+    damping: Array
+
+    @property
+    def curvature(self) -> Array:
+        return self.tagged + self.other + self.damping * self.lengths
+
+
+def init(dtype: Any) -> TuningState:
+    state = TuningState(*(jnp.zeros((), dtype) for _ in TuningState._fields))
+    return state._replace(noise=jnp.ones((), dtype))
+
+
+def ratio(a: Array, b: Array, otherwise: Any = 0) -> Array:
+    """`a / b` where `b` is positive."""
+    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), otherwise)
+
+
+def distrust(state: TuningState) -> Array:
+    """1 on noisy batches; near 0 where the quadratic model holds, as on a full batch."""
+    return jnp.clip(5 * state.noise, 1e-6, 1)
+
+
+def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> TuningState:
+    """Takes in a new batch: its `slope` along the last step, and the loss that is left."""
+    miss = jnp.minimum(ratio(jnp.abs(slope - state.slope), state.bend, state.noise), 1)
+    return state._replace(
+        noise=state.noise + (miss - state.noise) / 4,
+        recent=state.recent + (excess - state.recent) / (1 + count / 16).astype(excess.dtype),
+        earlier=state.earlier + (excess - state.earlier) / (1 + count / 4).astype(excess.dtype),
+    )
+
+
+def bound_damping(state: TuningState, mean_eigenvalue: Array) -> TuningState:
+    damping = jnp.where(state.damping > 0, state.damping, mean_eigenvalue)
+    least, most = LEAST_DAMPING * distrust(state), MOST_DAMPING
+    return state._replace(damping=jnp.clip(damping, least * mean_eigenvalue, most * mean_eigenvalue))
+
+
+def adapt_damping(state: TuningState, change: Array, predicted: Array) -> Array:
+    """Levenberg-Marquardt. It moves faster where the ratio can be trusted."""
+    factor = DAMPING_FACTOR ** (5 - 4 * distrust(state))
+    gain = ratio(-change, -predicted)
+    return state.damping * jnp.where(gain > 0.75, factor, jnp.where(gain >= 0.25, 1, 1 / factor))
+
+
+def minimise(state: TuningState, model: Quadratic, rate: Array | None, momentum: Array | None) -> Array:
+    """The step size and the momentum that minimise `model`, but for those that are given."""
+    (a, b), (_, d) = model.curvature
+    first, second = model.slopes
+    if momentum is None:
+        if rate is None:
+            # What is left of the last step beside Δ. If that is only rounding, they are parallel.
+            left = d - b * ratio(b, a)
+            momentum = ratio(first * ratio(b, a) - second, jnp.where(left > 1e-4 * d, left, 0))
+        else:
+            momentum = ratio(-second - rate * b, d)
+        momentum = jnp.clip(momentum, 0, MOST_MOMENTUM / distrust(state))
+    if rate is None:
+        rate = jnp.maximum(ratio(-first - momentum * b, a), 0)
+    return jnp.stack([rate, momentum])
+
+
+def shrinkage(
+    state: TuningState, count: Array, model: Quadratic, step: Array, averaged: Array, norm: Array
+) -> Array:
+    """The factor that brings `step` into the trust region.
+
+    Args:
+        averaged: `ΔᵀFΔ` under the averaged K-FAC matrix, which a small batch may fall short of.
+        norm: of the parameters; infinite if a long step cannot leave the model's range.
+    """
+    # The two averages lag by about 1/17 and 1/5 of the steps, which makes this the exponent of
+    # a power law.
+    exponent = jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
+    progress = jnp.maximum(exponent, LEAST_EXPONENT) / (count + 1).astype(exponent.dtype)
+    budget = jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE) * state.recent
+    spent = jnp.maximum(step @ model.tagged @ step, step[0] ** 2 * averaged)
+    by_loss = jnp.sqrt(ratio(budget, spent, jnp.inf))
+    by_length = ratio(RADIUS * norm, jnp.sqrt(jnp.maximum(step @ model.lengths @ step, 0)), jnp.inf)
+    return jnp.minimum(jnp.minimum(by_loss, by_length) / distrust(state), 1)
+
+
+def record(state: TuningState, model: Quadratic, step: Array) -> TuningState:
+    """Notes what the model predicts for the end of `step`."""
+    slope = model.slopes @ step + step @ (model.tagged + model.other) @ step
+    return state._replace(slope=slope, bend=step @ model.curvature @ step)
