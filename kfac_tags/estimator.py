@@ -53,7 +53,9 @@ class Estimator:
         """The state before any batch. `batch` only gives shapes."""
         return statistics.empty_state(self._models(params, batch).layout)
 
-    def update(self, state: EstimatorState, params: Any, batch: Any, *, key: Array) -> EstimatorState:
+    def update(
+        self, state: EstimatorState, params: Any, batch: Any, *, key: Array
+    ) -> EstimatorState:
         """The state after one more batch."""
         return self._compiled(state, params, batch, key)
 
@@ -91,7 +93,9 @@ class Models:
 
     def _prepare(self, loss: LossFunction, options: Options, params: Any, batch: Any) -> Model:
         model = Model(loss, params, batch, options)
-        if new := {path: why for path, why in model.fallbacks.items() if path not in self._reported}:
+        if new := {
+            path: why for path, why in model.fallbacks.items() if path not in self._reported
+        }:
             message = fallback_message(model, new)
             if options.strict:
                 raise FallbackError(message)
@@ -115,7 +119,10 @@ def _difference(state: Any, layout: Layout) -> str | None:
     if not isinstance(state, EstimatorState):
         return f"it is a {type(state).__name__}"
     given, wanted = (
-        {name: [np.shape(a) for a in jax.tree.leaves(sums)] for name, sums in (s.blocks | s.diagonals).items()}
+        {
+            name: [np.shape(a) for a in jax.tree.leaves(sums)]
+            for name, sums in (s.blocks | s.diagonals).items()
+        }
         for s in (state, jax.eval_shape(lambda: statistics.empty_state(layout)))
     )
     for name in sorted({*given, *wanted}):
@@ -160,7 +167,9 @@ def kfac(
     for i, batch in enumerate(batches):
         state = estimator.init(params, batch) if state is None else state
         # Waiting keeps the batches from piling up in the queue of the device.
-        state = jax.block_until_ready(estimator.update(state, params, batch, key=jax.random.fold_in(key, i)))
+        state = jax.block_until_ready(
+            estimator.update(state, params, batch, key=jax.random.fold_in(key, i))
+        )
     if state is None:
         raise ValueError(
             f"`kfac` ({here()}) got no batches. If they come from a generator that was read "

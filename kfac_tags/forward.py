@@ -40,7 +40,10 @@ class Forward:
         def forward(params: Leaves, taps: list[Array]) -> Any:
             tapped = dict(zip(self._sites, taps))
             outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
-            return (outputs[:1], [values[v] for v in self._ends]), (outputs, [values[v] for v in read])
+            return (outputs[:1], [values[v] for v in self._ends]), (
+                outputs,
+                [values[v] for v in read],
+            )
 
         taps = zero_taps(self._sites)
         (self._scalar, self._inputs), self._pull, (self._outputs, values) = jax.vjp(
@@ -58,7 +61,9 @@ class Forward:
         """Runs `graph` on the same batch with other `params`."""
         return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
 
-    def _backward(self, scalar: float, cotangents: Sequence[Any]) -> tuple[Leaves, dict[Var, Array]]:
+    def _backward(
+        self, scalar: float, cotangents: Sequence[Any]
+    ) -> tuple[Leaves, dict[Var, Array]]:
         seed = [jnp.full_like(value, scalar) for value in self._scalar]
         params, taps = self._pull((seed, list(cotangents)))
         return params, dict(zip(self._sites, taps))

@@ -41,7 +41,9 @@ def measure(forward: Forward, key: Array) -> EstimatorState:
         zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
         total = lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)
     else:
-        total = meter.backward((probes.sampled if mode == "sampled" else probes.empirical)(forward, key))
+        total = meter.backward(
+            (probes.sampled if mode == "sampled" else probes.empirical)(forward, key)
+        )
     return meter.finish(total)
 
 
@@ -69,7 +71,9 @@ class _Meter:
         """The rows of several uses. Under "reduce", those of one example become one row."""
         reduced = [_per_example(a, self.examples[u]) for u, a in rows.items() if u in self.examples]
         rest = [a for use, a in rows.items() if use not in self.examples]
-        return jnp.concatenate([functools.reduce(operator.add, reduced), *rest] if reduced else rest)
+        return jnp.concatenate(
+            [functools.reduce(operator.add, reduced), *rest] if reduced else rest
+        )
 
     def _outputs(self, use: Use, sites: dict[Any, Array]) -> Array:
         return _flat(use.kind.outputs(sites[use.y])).astype(self.layout.dtype)
@@ -79,7 +83,9 @@ class _Meter:
         rows = {use: self._outputs(use, sites) for use in self.uses}
         outputs = [
             [
-                factors.gram(self._pool({u: _times(rows[u], group.slopes[u][1]) for u in term}), flag)
+                factors.gram(
+                    self._pool({u: _times(rows[u], group.slopes[u][1]) for u in term}), flag
+                )
                 for term, flag in zip(group.terms, block.diagonal[::-1])
             ]
             for group, block in zip(self.groups, self.layout.blocks)
@@ -87,7 +93,9 @@ class _Meter:
         match = self.model.match
         # Passes have independent signs or columns, so the square of the batch's total gradient
         # has no cross terms between examples on average.
-        diagonals = {i: params[i].astype(self.layout.dtype) ** 2 for i in {*match.refused, *match.generic}}
+        diagonals = {
+            i: params[i].astype(self.layout.dtype) ** 2 for i in {*match.refused, *match.generic}
+        }
         diagonals.update(self._elementwise(sites))
         return _Pass(outputs, [(rows[use] != 0).any(-1) for use in self.uses], diagonals)
 
@@ -171,14 +179,17 @@ class _Meter:
 
     def finish(self, total: _Pass) -> EstimatorState:
         layout, masks = self.layout, self._masks(total.reached)
-        weight = jnp.asarray(sum((loss.weight != 0).sum() for loss in self.forward.losses), layout.dtype)
+        weight = jnp.asarray(
+            sum((loss.weight != 0).sum() for loss in self.forward.losses), layout.dtype
+        )
         blocks = {}
         for group, block, outputs in zip(self.groups, layout.blocks, total.outputs):
             sides = zip(group.terms, block.diagonal, block.source.shape[1:])
             inputs = [self._input_sums(term, group, masks, *side) for term, *side in sides]
             blocks[block.name] = tuple(Sums(a, weight * b, n) for (a, n), b in zip(inputs, outputs))
         diagonals = {
-            layout.names[i]: weight * total.diagonals.get(i, jnp.zeros(layout.shapes[i], layout.dtype))
+            layout.names[i]: weight
+            * total.diagonals.get(i, jnp.zeros(layout.shapes[i], layout.dtype))
             for i in layout.diagonals
         }
         return EstimatorState(jnp.asarray(FORMAT, jnp.int32), weight, blocks, diagonals)

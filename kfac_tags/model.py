@@ -112,7 +112,9 @@ class Model:
                 facts = self._pruned()
 
         def wanted(node: Node) -> bool:
-            return matching.hides_layers(node, facts) or graphs.holds(node, set(self.tags).__contains__)
+            return matching.hides_layers(node, facts) or graphs.holds(
+                node, set(self.tags).__contains__
+            )
 
         while graphs.open_calls(self.graph, wanted):
             if self.graph is self.original:
@@ -155,7 +157,9 @@ class Model:
     def cuts(self) -> set[Var]:
         """The values through which the tagged losses reach the returned scalar."""
         origin = self.match.facts.origin
-        return {t.outputs[0] if is_inferred(t) else origin(t.inputs[0], LAYOUT)[0] for t in self.tags}
+        return {
+            t.outputs[0] if is_inferred(t) else origin(t.inputs[0], LAYOUT)[0] for t in self.tags
+        }
 
     @functools.cached_property
     def has_untagged_term(self) -> bool:
@@ -221,7 +225,9 @@ def _check_result(loss: LossFunction, result: Any, has_aux: bool) -> None:
     scalar = result[0] if has_aux else result
     if not isinstance(scalar, jax.ShapeDtypeStruct):
         remedy = "Pass has_aux=True." if is_pair and not has_aux else "Return one number."
-        raise TypeError(f"{describe(loss)} returns a {type(scalar).__name__}, not a scalar. {remedy}")
+        raise TypeError(
+            f"{describe(loss)} returns a {type(scalar).__name__}, not a scalar. {remedy}"
+        )
     if scalar.shape or not jnp.issubdtype(scalar.dtype, jnp.floating):
         raise ValueError(
             f"{describe(loss)} returns {scalar.dtype} values of shape {scalar.shape}, not a real "

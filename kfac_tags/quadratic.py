@@ -19,7 +19,9 @@ def inner_products(vectors: Sequence[Leaves]) -> Array:
 
 def _whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
     """Tangents whose squared length is their quadratic form in the loss's curvature."""
-    root = jax.linear_transpose(lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs)
+    root = jax.linear_transpose(
+        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
+    )
     return weighted(loss, root(tangents)[0])
 
 

@@ -90,9 +90,9 @@ class Source:
     def gather(self, leaves: Mapping[int, Any] | Sequence[Any], dtype: Any) -> jax.Array:
         """The rearrangement of `leaves`, without slopes."""
         return self._evaluate(
-            lambda s: jnp.zeros(s.shape, dtype)
-            if s.leaf is None
-            else jnp.asarray(leaves[s.leaf], dtype)
+            lambda s: (
+                jnp.zeros(s.shape, dtype) if s.leaf is None else jnp.asarray(leaves[s.leaf], dtype)
+            )
         )
 
     def scatter(self, array: jax.Array, shapes: Sequence[Shape]) -> dict[int, jax.Array]:

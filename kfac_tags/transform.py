@@ -59,7 +59,9 @@ def scale_by_kfac(
         state, healthy = preconditioner.observe(state, forward, healthy)
         state = preconditioner.invert(state, lambda _: ridge, healthy)
         scaled = statistics.multiply(model.layout, state.inverse, grads)
-        return {i: jnp.where(healthy, a, 0).astype(grads[i].dtype) for i, a in scaled.items()}, state
+        return {
+            i: jnp.where(healthy, a, 0).astype(grads[i].dtype) for i, a in scaled.items()
+        }, state
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None or "batch" not in extra:
@@ -69,9 +71,13 @@ def scale_by_kfac(
             )
         tree = jax.tree.structure(params)
         leaves = tree.flatten_up_to(updates)
-        floats = {i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)}
+        floats = {
+            i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)
+        }
         scaled, state = precondition(floats, state, params, extra["batch"])
         numbered = enumerate(jax.tree.leaves(params))
-        return tree.unflatten([scaled[i] if i in scaled else jnp.zeros_like(p) for i, p in numbered]), state
+        return tree.unflatten(
+            [scaled[i] if i in scaled else jnp.zeros_like(p) for i, p in numbered]
+        ), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -12,23 +12,26 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-AVERAGING = 0.9  # decay of the gradient's average, on noisy batches
+LONGEST_AVERAGE = 50  # steps that the gradient is averaged over, on noisy batches
+LOOKAHEAD = 0.1  # of the batch's own gradient, added to that average as in Nesterov's method
 MOST_MOMENTUM = 0.9  # on noisy batches
-RADIUS = 0.02  # the longest step, as a part of the parameters' norm
+RADIUS = 0.03  # the longest step, as a part of the parameters' norm
 MOST_SHARE = 0.1  # the largest `δᵀGδ`, as a part of the loss that is left
 SHARE_PER_PROGRESS = 8.0  # that part, against the part by which the loss falls in a step
 LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_EXPONENT
-LEAST_DAMPING, MOST_DAMPING = 2e-3, 1e4  # times the mean eigenvalue
-DAMPING_PERIOD = 5
-DAMPING_FACTOR = 0.95**DAMPING_PERIOD
+LEAST_DAMPING, MOST_DAMPING = 0.3, 1e4  # times the mean eigenvalue
+PERIOD = 5  # steps between changes of the damping, and between exact models on noisy batches
+SETTLE = 20  # steps that all get an exact model
+DAMPING_FACTOR = 0.95**PERIOD
 
 
 class TuningState(NamedTuple):
     damping: Array  # 0 until there is a curvature to set it by
     untagged: Array  # the curvature of the untagged terms along the last direction
+    stiffness: Array  # `ΔᵀGΔ / ΔᵀPΔ`, averaged over the exact models
     noise: Array  # from 0 to 1: how far the models have missed the next batch's slope
     slope: Array  # along the last step, at its end, as its model predicts it
-    bend: Array  # the curvature along the last step
+    bend: Array  # the curvature along the last step, or 0 if its model was not exact
     recent: Array  # the loss that is left, averaged over a sixteenth of the steps so far
     earlier: Array  # and over a quarter
 
@@ -41,6 +44,7 @@ class Quadratic(NamedTuple):
     other: Array  # that of untagged terms and weight decay
     lengths: Array  # the inner products of the two directions
     damping: Array
+    exact: Array  # if not, only the curvature along Δ is known, from earlier steps
 
     @property
     def curvature(self) -> Array:
@@ -62,6 +66,21 @@ def distrust(state: TuningState) -> Array:
     return jnp.clip(5 * state.noise, 1e-6, 1)
 
 
+def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:
+    """The decay of the gradient's average, and the part of the gradient that is added to it."""
+    horizon = jnp.minimum(5 + count / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
+    return (1 - 1 / horizon) * distrust(state), LOOKAHEAD * distrust(state)
+
+
+def ends_period(count: Array) -> Array:
+    return count % PERIOD == PERIOD - 1
+
+
+def needs_exact_model(state: TuningState, count: Array) -> Array:
+    """On noisy batches the trust region decides most steps, and an estimate serves as well."""
+    return ends_period(count) | (count < SETTLE) | (distrust(state) < 1)
+
+
 def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> TuningState:
     """Takes in a new batch: its `slope` along the last step, and the loss that is left."""
     miss = jnp.minimum(ratio(jnp.abs(slope - state.slope), state.bend, state.noise), 1)
@@ -75,7 +94,9 @@ def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> Tu
 def bound_damping(state: TuningState, mean_eigenvalue: Array) -> TuningState:
     damping = jnp.where(state.damping > 0, state.damping, mean_eigenvalue)
     least, most = LEAST_DAMPING * distrust(state), MOST_DAMPING
-    return state._replace(damping=jnp.clip(damping, least * mean_eigenvalue, most * mean_eigenvalue))
+    return state._replace(
+        damping=jnp.clip(damping, least * mean_eigenvalue, most * mean_eigenvalue)
+    )
 
 
 def adapt_damping(state: TuningState, change: Array, predicted: Array) -> Array:
@@ -85,7 +106,9 @@ def adapt_damping(state: TuningState, change: Array, predicted: Array) -> Array:
     return state.damping * jnp.where(gain > 0.75, factor, jnp.where(gain >= 0.25, 1, 1 / factor))
 
 
-def minimise(state: TuningState, model: Quadratic, rate: Array | None, momentum: Array | None) -> Array:
+def minimise(
+    state: TuningState, model: Quadratic, rate: Array | None, momentum: Array | None
+) -> Array:
     """The step size and the momentum that minimise `model`, but for those that are given."""
     (a, b), (_, d) = model.curvature
     first, second = model.slopes
@@ -96,7 +119,7 @@ def minimise(state: TuningState, model: Quadratic, rate: Array | None, momentum:
             momentum = ratio(first * ratio(b, a) - second, jnp.where(left > 1e-4 * d, left, 0))
         else:
             momentum = ratio(-second - rate * b, d)
-        momentum = jnp.clip(momentum, 0, MOST_MOMENTUM / distrust(state))
+        momentum = jnp.clip(momentum, 0, model.exact * MOST_MOMENTUM / distrust(state))
     if rate is None:
         rate = jnp.maximum(ratio(-first - momentum * b, a), 0)
     return jnp.stack([rate, momentum])
@@ -122,7 +145,9 @@ def shrinkage(
     return jnp.minimum(jnp.minimum(by_loss, by_length) / distrust(state), 1)
 
 
-def record(state: TuningState, model: Quadratic, step: Array) -> TuningState:
-    """Notes what the model predicts for the end of `step`."""
+def record(state: TuningState, model: Quadratic, step: Array, size: Array) -> TuningState:
+    """Notes what the model predicts for the end of `step`. `size` is `ΔᵀPΔ`."""
+    stiffness = (state.stiffness + ratio(model.tagged[0, 0], size, state.stiffness)) / 2
     slope = model.slopes @ step + step @ (model.tagged + model.other) @ step
-    return state._replace(slope=slope, bend=step @ model.curvature @ step)
+    bend = model.exact * (step @ model.curvature @ step)
+    return state._replace(stiffness=stiffness, slope=slope, bend=bend)

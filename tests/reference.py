@@ -43,7 +43,9 @@ def gauss_newton(model, outer, params):
 def indices(params):
     """Each element's place in `ravel_pytree` order, shaped like `params`."""
     flat, unravel = ravel_pytree(params)
-    return jax.tree.map(lambda a: np.asarray(a, int), unravel(jnp.arange(flat.size, dtype=flat.dtype)))
+    return jax.tree.map(
+        lambda a: np.asarray(a, int), unravel(jnp.arange(flat.size, dtype=flat.dtype))
+    )
 
 
 def keep_blocks(matrix, *blocks):

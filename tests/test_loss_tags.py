@@ -75,7 +75,10 @@ def test_infinite_logits_and_empty_rows_stay_finite():
         (lambda: kt.normal_nll(jnp.ones((4, 4)), jnp.ones(4), 1.0), "not broadcast"),
         (lambda: kt.normal_nll(jnp.ones((4, 1)), 0.0, jnp.ones(4)), "variance of shape"),
         (lambda: kt.normal_nll(jnp.ones(4), 0.0, -1.0), "positive"),
-        (lambda: kt.softmax_cross_entropy(SOFT, LABELS[:, None]), r"integer labels of shape \(4,\)"),
+        (
+            lambda: kt.softmax_cross_entropy(SOFT, LABELS[:, None]),
+            r"integer labels of shape \(4,\)",
+        ),
         (lambda: kt.softmax_cross_entropy(SOFT, LABELS * 1.0), "float64 labels"),
         (lambda: kt.softmax_cross_entropy(SOFT, LABELS, axis=2), "no axis 2"),
         (lambda: kt.register_squared_error_loss(SOFT, SOFT[0]), "not broadcast"),

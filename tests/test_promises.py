@@ -153,7 +153,9 @@ def tokens(c=1.0):
 
 @pytest.mark.parametrize("mode", ["exact", "sampled", "empirical"])
 def test_scaling_the_loss_scales_the_curvature(mode):
-    assert_close(language_curvature([tokens(1e3)], mode), 1e3 * language_curvature([tokens()], mode))
+    assert_close(
+        language_curvature([tokens(1e3)], mode), 1e3 * language_curvature([tokens()], mode)
+    )
 
 
 def test_padding_changes_nothing():
@@ -186,7 +188,9 @@ def test_weights_are_inferred_for_each_loss_and_value():
         total += jnp.sum(p["w"] ** 2) - 7 * kt.squared_error(z, 3.0).sum()
         return total, kt.sigmoid_cross_entropy(z, 1.0)
 
-    assert_close(kt.kfac(loss, params, [x], mode="exact", has_aux=True).to_dense(), 9 * np.array(x.T @ x))
+    assert_close(
+        kt.kfac(loss, params, [x], mode="exact", has_aux=True).to_dense(), 9 * np.array(x.T @ x)
+    )
 
 
 def test_registered_loss_is_its_weighted_sum_over_the_leading_axis():

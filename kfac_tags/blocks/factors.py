@@ -37,7 +37,11 @@ def gram(rows: Array, diagonal: bool = False) -> Array:
 
 
 def diagonal_of(factor: Array) -> Array:
-    return factor if factor.ndim == 2 else factor[:, np.arange(factor.shape[1]), np.arange(factor.shape[1])]
+    return (
+        factor
+        if factor.ndim == 2
+        else factor[:, np.arange(factor.shape[1]), np.arange(factor.shape[1])]
+    )
 
 
 def trace(factor: Array) -> Array:

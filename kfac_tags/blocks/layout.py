@@ -56,7 +56,9 @@ class Layout:
         """The trained leaves, from a [group, in, out] array for each block and the diagonals."""
         shared = {leaf for block in self.blocks for leaf in block.source.leaves}
         leaves = {
-            i: jnp.where(self.outside_blocks(i), of_diagonal(i), 0) if i in shared else of_diagonal(i)
+            i: jnp.where(self.outside_blocks(i), of_diagonal(i), 0)
+            if i in shared
+            else of_diagonal(i)
             for i in self.diagonals
         }
         for block in self.blocks:

@@ -34,7 +34,9 @@ def _check_damping(damping: Any) -> None:
     check_number("damping", damping, lambda d: 0 <= d < math.inf, "a number of at least 0")
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["curvature"], meta_fields=["layout"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["curvature"], meta_fields=["layout"]
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KroneckerOperator(Operator):
     """Kronecker and diagonal blocks. It is zero for frozen and integer leaves."""
@@ -67,7 +69,9 @@ class KroneckerOperator(Operator):
 
     def _tree(self, trained: dict[int, Array], other: Callable[[int], Array]) -> Any:
         leaves = range(len(self.layout.shapes))
-        return self.layout.tree.unflatten([trained[i] if i in trained else other(i) for i in leaves])
+        return self.layout.tree.unflatten(
+            [trained[i] if i in trained else other(i) for i in leaves]
+        )
 
     def _zeros(self, leaf: int) -> Array:
         return jnp.zeros(self.layout.shapes[leaf], self.layout.dtype)
@@ -90,15 +94,21 @@ class KroneckerOperator(Operator):
             scaled = rotated * (values + damping) ** power
             return factors.multiply(left, scaled, factors.transposed(right))
 
-        result = self.layout.apply(leaves, to_block, lambda i, a: a * (self._diagonal(i) + damping) ** power)
-        return self._tree(result, lambda i: leaves[i] * jnp.asarray(damping, self.layout.dtype) ** power)
+        result = self.layout.apply(
+            leaves, to_block, lambda i, a: a * (self._diagonal(i) + damping) ** power
+        )
+        return self._tree(
+            result, lambda i: leaves[i] * jnp.asarray(damping, self.layout.dtype) ** power
+        )
 
     def solve(self, vector: Any, damping: Any = 0.0) -> Any:
         return self._power(self._floats(vector), damping, -1.0)
 
     def sample(self, key: Array, damping: Any = 0.0) -> Any:
         keys = (jax.random.fold_in(key, i) for i in itertools.count())
-        noise = [jax.random.normal(k, s, self.layout.dtype) for s, k in zip(self.layout.shapes, keys)]
+        noise = [
+            jax.random.normal(k, s, self.layout.dtype) for s, k in zip(self.layout.shapes, keys)
+        ]
         return self._power(dict(enumerate(noise)), damping, -0.5)
 
     def diagonal(self) -> Any:

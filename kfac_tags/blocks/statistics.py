@@ -60,7 +60,9 @@ def is_finite(state: EstimatorState) -> Array:
     return jnp.isfinite(sum(totals, state.weight))
 
 
-def accumulate(old: EstimatorState, new: EstimatorState, decay: Any, keep: Any = True) -> EstimatorState:
+def accumulate(
+    old: EstimatorState, new: EstimatorState, decay: Any, keep: Any = True
+) -> EstimatorState:
     """`decay * old + new` if `keep`, and else `old`."""
     sums = jax.tree.map(lambda a, b: jnp.where(keep, decay * a + b, a), old[1:], new[1:])
     return EstimatorState(old.format, *sums)

@@ -66,7 +66,9 @@ def _add_tags(graph: Graph, span: slice) -> None:
 
     for scope in {node.outputs[0].graph for node in layers}:
         scope.nodes = [
-            n for node in scope.nodes for n in (node, *(_tag(at, node) for at in layers.get(node, ())))
+            n
+            for node in scope.nodes
+            for n in (node, *(_tag(at, node) for at in layers.get(node, ())))
         ]
 
 
@@ -95,4 +97,6 @@ def _tag(layer: dict[str, Var], like: Node) -> Node:
         return [bind_layer(MATCHED, **dict(zip(layer, operands)))]
 
     params = {"kind": MATCHED, "roles": tuple(layer), "maps": ()}
-    return Node("layer_tag", params, list(layer.values()), [], apply, like.checkpoints, like.sources)
+    return Node(
+        "layer_tag", params, list(layer.values()), [], apply, like.checkpoints, like.sources
+    )

@@ -136,7 +136,9 @@ class Axes:
         self._before: dict[Var, list[tuple[Var, Step]]] = collections.defaultdict(list)
         for node in graph.walk():
             if has_links(node):
-                edges = [(a, b, functools.partial(_through_link, a, b, n)) for a, b, n in links(node)]
+                edges = [
+                    (a, b, functools.partial(_through_link, a, b, n)) for a, b, n in links(node)
+                ]
             else:
                 edges = [
                     (a, b, functools.partial(_through_node, node, i, b))

@@ -52,7 +52,11 @@ def hides_layers(node: Node, facts: Facts) -> bool:
 
 
 def match(
-    graph: Graph, params: Mapping[int, Var], facts: Facts, shapes: Sequence[Shape], generic: Collection[int] = ()
+    graph: Graph,
+    params: Mapping[int, Var],
+    facts: Facts,
+    shapes: Sequence[Shape],
+    generic: Collection[int] = (),
 ) -> Match:
     """Finds the layers that feed a loss. It may edit `graph`, but not its function."""
     if rewrite(graph, facts):

@@ -125,7 +125,9 @@ class _Terms:
             return self.product(first, at, x, out, depth)
         if node.name == "transpose":
             order = list(node.params["permutation"])
-            return self.product(first, tuple(at[order.index(i)] for i in range(len(at))), x, out, depth)
+            return self.product(
+                first, tuple(at[order.index(i)] for i in range(len(at))), x, out, depth
+            )
         if node.name in ("add", "sub") and all(var.shape == shape for var in node.inputs):
             f, g = (self.product(var, at, x, out, depth) for var in node.inputs)
             sign = 1 if node.name == "add" else -1

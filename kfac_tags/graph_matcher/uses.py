@@ -38,7 +38,13 @@ class Use:
 
 
 def make_use(
-    kind: kinds.LayerKind, view: View, x: Var | None, y: Var, node: Node, operand: int, **flags: bool
+    kind: kinds.LayerKind,
+    view: View,
+    x: Var | None,
+    y: Var,
+    node: Node,
+    operand: int,
+    **flags: bool,
 ) -> Use:
     """A use of `view`. A scan around it adds groups if it scans the view, and else rows."""
     for length, kept in reversed(list(zip(y.graph.stack, view.stack))):
@@ -59,7 +65,10 @@ def _dot(node: Node, operand: int, view: View, facts: Facts) -> Use | None:
     if not repeated <= set(w_batch):
         return None
     x, y = node.inputs[1 - operand], node.outputs[0]
-    w_out, x_free = other_axes(len(view.shape), w_in, w_batch), other_axes(len(x.shape), x_in, x_batch)
+    w_out, x_free = (
+        other_axes(len(view.shape), w_in, w_batch),
+        other_axes(len(x.shape), x_in, x_batch),
+    )
     shared = tuple(i for i, axis in enumerate(w_batch) if axis in repeated)
     groups = other_axes(len(w_batch), shared)
     first = len(w_batch) + (len(x_free) if operand else 0)
@@ -100,9 +109,7 @@ def _is_one_hot(x: Var, axis: int, facts: Facts) -> bool:
     node = facts.producer.get(var)
     if along is None or node is None or node.name != "eq":
         return False
-    sides = [
-        _trace_axis(v, along, facts) for v in node.inputs if v.shape and v.shape[along] > 1
-    ]
+    sides = [_trace_axis(v, along, facts) for v in node.inputs if v.shape and v.shape[along] > 1]
     varying = [(facts.producer.get(v), i) for v, i in sides if i is not None]
     return len(varying) == 1 and any(
         n is not None and n.name == "iota" and n.params["dimension"] == i for n, i in varying

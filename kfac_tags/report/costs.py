@@ -34,7 +34,13 @@ def _node_flops(node: Node) -> int:
         kernel = node.inputs[1]
         filters = kernel.shape[node.params["dimension_numbers"].rhs_spec[0]]
         # The zeros that dilation puts into the input are not necessary work.
-        return 2 * node.outputs[0].size * kernel.size // filters // math.prod(node.params["lhs_dilation"])
+        return (
+            2
+            * node.outputs[0].size
+            * kernel.size
+            // filters
+            // math.prod(node.params["lhs_dilation"])
+        )
     if node.name == "cholesky":
         return node.inputs[0].size * node.inputs[0].shape[-1] // 3
     if node.name == "triangular_solve":

@@ -58,7 +58,9 @@ def draw(model: Model) -> Any:
         above = (depth[a] for a, b in arrows if b is node and a in depth)
         depth[node] = max(above, default=-1) + 1
         levels[depth[node]].append(node)
-    place = {n: (i - (len(row) - 1) / 2, -y) for y, row in levels.items() for i, n in enumerate(row)}
+    place = {
+        n: (i - (len(row) - 1) / 2, -y) for y, row in levels.items() for i, n in enumerate(row)
+    }
 
     width = max(map(len, levels.values()))
     letters = max(len(line) for _, lines in boxes.values() for line in lines)
@@ -69,7 +71,9 @@ def draw(model: Model) -> Any:
     frames = {}
     for node, (colour, lines) in boxes.items():
         frame = {"boxstyle": "round", "facecolor": _COLOURS[colour], "edgecolor": "grey"}
-        text = axes.text(*place[node], "\n".join(lines), ha="center", va="center", size=8, bbox=frame)
+        text = axes.text(
+            *place[node], "\n".join(lines), ha="center", va="center", size=8, bbox=frame
+        )
         frames[node] = text.get_bbox_patch()
     for a, b in arrows:
         bend = 0 if depth[b] - depth[a] == 1 else 0.4

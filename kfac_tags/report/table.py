@@ -88,7 +88,9 @@ class Report:
             for leaf in use.source.leaves:
                 found[leaf].append((use.name, use.node.line, "diagonal", "", ""))
         for leaf, refusal in match.refused.items():
-            found[leaf].append(("generic", refusal.node.line if refusal.node else "", "diagonal", "", ""))
+            found[leaf].append(
+                ("generic", refusal.node.line if refusal.node else "", "diagonal", "", "")
+            )
         for leaf in match.generic:
             found[leaf].append(("generic", "", "diagonal", "", "asked for"))
 
@@ -132,7 +134,11 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         costs, largest = self.costs, self.costs.largest_array
-        ratio = f", {costs.step_flops / costs.gradient_flops:.1f} times" if costs.gradient_flops else ";"
+        ratio = (
+            f", {costs.step_flops / costs.gradient_flops:.1f} times"
+            if costs.gradient_flops
+            else ";"
+        )
         totals = [
             f"fallbacks: {len(self.fallbacks)}",
             f"state memory: {_bytes(costs.state_bytes)}",

@@ -5,7 +5,15 @@ import pytest
 from jax import lax
 
 import kfac_tags as kt
-from tests.reference import assert_close, draw, exact, keep_blocks, normal, regression, true_curvature
+from tests.reference import (
+    assert_close,
+    draw,
+    exact,
+    keep_blocks,
+    normal,
+    regression,
+    true_curvature,
+)
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -20,7 +28,9 @@ def looped(w, x):
 
 def batched_loop(w, x):
     def row(x):
-        return lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.tanh(s[1] @ w)), (0 * x[0], x))[1]
+        return lax.while_loop(
+            lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.tanh(s[1] @ w)), (0 * x[0], x)
+        )[1]
 
     return jax.vmap(row)(x)
 

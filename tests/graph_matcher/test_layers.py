@@ -17,18 +17,46 @@ LAST = ("NHWC", "HWIO", "NHWC")
 
 CONVS = {
     "1d": ((2, 2, 7), (3, 2, 3), {"window_strides": (2,), "padding": "SAME"}),
-    "2d": ((2, 5, 4, 2), (2, 3, 2, 3), {"window_strides": (2, 1), "padding": "SAME", "dimension_numbers": LAST}),
+    "2d": (
+        (2, 5, 4, 2),
+        (2, 3, 2, 3),
+        {"window_strides": (2, 1), "padding": "SAME", "dimension_numbers": LAST},
+    ),
     "3d": ((2, 1, 3, 3, 3), (2, 1, 2, 2, 2), {"window_strides": (1, 1, 1), "padding": "VALID"}),
     "layout": (
         (4, 2, 2, 4),
         (2, 3, 2, 2),
-        {"window_strides": (1, 2), "padding": ((2, 0), (-1, 1)), "dimension_numbers": ("WCNH", "IOWH", "HNWC")},
+        {
+            "window_strides": (1, 2),
+            "padding": ((2, 0), (-1, 1)),
+            "dimension_numbers": ("WCNH", "IOWH", "HNWC"),
+        },
     ),
-    "dilated": ((2, 2, 8), (3, 2, 3), {"window_strides": (2,), "padding": "SAME", "rhs_dilation": (2,)}),
-    "transposed": ((2, 2, 3), (3, 2, 3), {"window_strides": (1,), "padding": ((2, 1),), "lhs_dilation": (2,)}),
-    "grouped": ((2, 4, 5), (6, 2, 2), {"window_strides": (1,), "padding": "SAME", "feature_group_count": 2}),
-    "depthwise": ((2, 3, 5), (3, 1, 3), {"window_strides": (1,), "padding": "SAME", "feature_group_count": 3}),
-    "batch groups": ((4, 2, 5), (4, 2, 2), {"window_strides": (1,), "padding": "VALID", "batch_group_count": 2}),
+    "dilated": (
+        (2, 2, 8),
+        (3, 2, 3),
+        {"window_strides": (2,), "padding": "SAME", "rhs_dilation": (2,)},
+    ),
+    "transposed": (
+        (2, 2, 3),
+        (3, 2, 3),
+        {"window_strides": (1,), "padding": ((2, 1),), "lhs_dilation": (2,)},
+    ),
+    "grouped": (
+        (2, 4, 5),
+        (6, 2, 2),
+        {"window_strides": (1,), "padding": "SAME", "feature_group_count": 2},
+    ),
+    "depthwise": (
+        (2, 3, 5),
+        (3, 1, 3),
+        {"window_strides": (1,), "padding": "SAME", "feature_group_count": 3},
+    ),
+    "batch groups": (
+        (4, 2, 5),
+        (4, 2, 2),
+        {"window_strides": (1,), "padding": "VALID", "batch_group_count": 2},
+    ),
 }
 
 
@@ -55,7 +83,9 @@ def test_convolution_equals_a_dense_product_with_its_patches(name):
     patches = patches[..., :: w_shape[out] // groups, :]
 
     def dense(p, patches):
-        y = jnp.einsum("...gi,goi->...go", patches, matrix(p["w"]).reshape(groups, -1, patches.shape[-1]))
+        y = jnp.einsum(
+            "...gi,goi->...go", patches, matrix(p["w"]).reshape(groups, -1, patches.shape[-1])
+        )
         return head(y.reshape(*y.shape[:-2], -1) + p["b"])
 
     assert_close(dense(params, patches), convolved(params, x))
@@ -73,7 +103,9 @@ LOOKUPS = {
     "vmap": lambda table, ids: jax.vmap(jax.vmap(lambda i: table[i]))(ids),
     "scan": lambda table, ids: lax.map(lambda row: lax.map(lambda i: table[i], row), ids),
     "scaled": lambda table, ids: (table * 2)[ids] / 2,
-    "two axes": lambda table, ids: jnp.vstack([table, jnp.ones((1, 2))]).reshape(2, 3, 2)[ids % 5 // 3, ids % 5 % 3],
+    "two axes": lambda table, ids: jnp.vstack([table, jnp.ones((1, 2))]).reshape(2, 3, 2)[
+        ids % 5 // 3, ids % 5 % 3
+    ],
 }
 
 
@@ -83,7 +115,9 @@ def test_embedding_equals_a_dense_product_with_one_hot_rows(name):
     model = lambda p, ids: head(LOOKUPS[name](p["table"], ids))
     expected = exact(lambda p, x: head(x @ p["table"]), params, np.eye(5)[IDS])
     assert_close(exact(model, params, IDS), expected)
-    state = kt.Estimator(lambda p, ids: kt.squared_error(model(p, ids), 0.0).sum()).init(params, IDS)
+    state = kt.Estimator(lambda p, ids: kt.squared_error(model(p, ids), 0.0).sum()).init(
+        params, IDS
+    )
     assert state.blocks["params['table']"][0].inputs.ndim == 2
 
 

@@ -34,11 +34,17 @@ def halves(x, w, b):
 DENSE = {
     "plain": lambda x, w, b: x @ w + b,
     "einsum": lambda x, w, b: b + jnp.einsum("io,...i->...o", w, x),
-    "left": lambda x, w, b: (w.T @ x.reshape(-1, len(w)).T + b[:, None]).T.reshape(*x.shape[:-1], -1),
-    "transposed": lambda x, w, b: jnp.einsum("...i,oi->...o", x, w.T) + jnp.broadcast_to(b, (1, b.size))[0],
+    "left": lambda x, w, b: (w.T @ x.reshape(-1, len(w)).T + b[:, None]).T.reshape(
+        *x.shape[:-1], -1
+    ),
+    "transposed": lambda x, w, b: (
+        jnp.einsum("...i,oi->...o", x, w.T) + jnp.broadcast_to(b, (1, b.size))[0]
+    ),
     "flipped": lambda x, w, b: (x[..., ::-1] @ w[::-1, ::-1] + b[::-1])[..., ::-1],
     "scaled": lambda x, w, b: (x @ (w / jnp.sqrt(4.0))) * 2 - (-b),
-    "offset": lambda x, w, b: x @ (w + np.ones(w.shape)) + b - x.sum(-1, keepdims=True) * np.ones(b.size),
+    "offset": lambda x, w, b: (
+        x @ (w + np.ones(w.shape)) + b - x.sum(-1, keepdims=True) * np.ones(b.size)
+    ),
     "heads": lambda x, w, b: jnp.einsum("...i,ihk->...hk", x, w[..., None])[..., 0] + b,
     "tiled": lambda x, w, b: x @ w + jnp.tile(b, (*x.shape[:-1], 1)),
     "rejoined": halves,
@@ -57,7 +63,11 @@ WRAPS = {
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,
     "vmap": lambda f: jax.vmap(f, (0, None, None)),
-    "vmap last": lambda f: lambda x, w, b: jnp.moveaxis(jax.vmap(f, (-1, None, None), -1)(jnp.moveaxis(x, 0, -1), w, b), -1, 0),
+    "vmap last": lambda f: (
+        lambda x, w, b: jnp.moveaxis(
+            jax.vmap(f, (-1, None, None), -1)(jnp.moveaxis(x, 0, -1), w, b), -1, 0
+        )
+    ),
     "scan": lambda f: lambda x, w, b: lax.map(lambda row: f(row, w, b), x),
     "cond": lambda f: lambda *a: lax.cond(a[0].sum() < 1e9, f, lambda *a: 2 * f(*a), *a),
     "custom_jvp": in_custom_jvp,
@@ -100,7 +110,9 @@ def test_random_networks_in_random_spellings(data, widths):
     for i, p in enumerate(params):
         h = model(params[:i], x, plain)
         rest = lambda y, i=i: model(params[i + 1 :], jnp.tanh(y), plain)
-        jacobian = np.asarray(jax.jit(jax.jacfwd(rest))(h @ p["w"] + p["b"])).reshape(-1, p["b"].size)
+        jacobian = np.asarray(jax.jit(jax.jacfwd(rest))(h @ p["w"] + p["b"])).reshape(
+            -1, p["b"].size
+        )
         rows = np.append(h.reshape(6, -1), np.ones((6, 1)), 1)
         block = np.append(at[i]["w"], at[i]["b"])
         output_factor = jacobian.T @ jacobian * 2 / (6 * widths[-1])
@@ -187,7 +199,9 @@ ONE_EXAMPLE = {
     "partly used": ({"w": (5, 2)}, lambda p, x: jnp.tanh(x @ p["w"][1:4]), lambda i: [(i["w"],)]),
     "concatenated": (
         {"w": (3, 2), "v": (3, 1), "b": (2,), "c": (1,)},
-        lambda p, x: jnp.tanh(x @ jnp.hstack([p["w"], 2 * p["v"]]) + jnp.hstack([p["b"], 2 * p["c"]])).sum(),
+        lambda p, x: jnp.tanh(
+            x @ jnp.hstack([p["w"], 2 * p["v"]]) + jnp.hstack([p["b"], 2 * p["c"]])
+        ).sum(),
         lambda i: [i.values()],
     ),
     "beside a constant": (

@@ -74,7 +74,9 @@ def problem():
 
 def hessian_times(f, params, tangent):
     hessian = jax.jit(jax.hessian(f))(params)
-    return {a: sum(jnp.tensordot(hessian[a][b], t, t.ndim) for b, t in tangent.items()) for a in params}
+    return {
+        a: sum(jnp.tensordot(hessian[a][b], t, t.ndim) for b, t in tangent.items()) for a in params
+    }
 
 
 @pytest.mark.parametrize("name", WRAPS)
@@ -150,7 +152,11 @@ def hvp_of(f, w, x):
 def test_loss_keeps_its_variance(as_array):
     w, x = normal(3, 2), normal(4, 3)
     wide, narrow = (
-        hvp_of(lambda w, x, v=v: kt.register_normal_predictive_distribution(x @ w, 0.0, as_array(v)), w, x)
+        hvp_of(
+            lambda w, x, v=v: kt.register_normal_predictive_distribution(x @ w, 0.0, as_array(v)),
+            w,
+            x,
+        )
         for v in (4.0, 0.5)
     )
     assert_close(narrow, 2 * x.T @ x @ jnp.ones_like(w))
@@ -167,7 +173,9 @@ def test_hvp_holds_targets_constant(tag):
 def test_hvp_is_forward_over_reverse():
     """The backward rule holds a while loop, which only forward mode can differentiate."""
     cube = jax.custom_vjp(lambda x: x**3)
-    square = lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] ** 2), (0, x))[1]
+    square = lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] ** 2), (0, x))[
+        1
+    ]
     cube.defvjp(lambda x: (x**3, x), lambda x, g: (3 * square(x) * g,))
     w = normal(3)
     assert_close(hvp_of(lambda w, _: kt.squared_error(cube(w), 0.0), w, None), 30 * w**4)

@@ -1,0 +1,86 @@
+"""Trains for a fixed wall-clock time, compilation included, and records a curve."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import optax
+from tqdm import tqdm
+
+import kfac_tags as kt
+
+Loss = Callable[[Any, Any], jax.Array]
+# step(params, state, batch, the part of the time that is used) -> (params, state)
+Step = Callable[[Any, Any, Any, float], tuple[Any, Any]]
+Trainer = tuple[Callable[[Any, Any], Any], Step]
+
+
+def kfac(loss: Loss, seed: int = 0) -> Trainer:
+    """K-FAC with no settings."""
+    opt = kt.Optimizer(loss)
+    return (
+        lambda params, batch: opt.init(params, batch, key=jax.random.key(seed)),
+        lambda params, state, batch, _: opt.step(params, state, batch)[:2],
+    )
+
+
+def scheduled(loss: Loss, tx: optax.GradientTransformation) -> Trainer:
+    """`tx` with a warm-up over 5% of the time, then a linear decay that ends with the time."""
+
+    def step(params: Any, state: Any, batch: Any, used: float) -> tuple[Any, Any]:
+        updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
+        factor = jax.numpy.minimum(used / 0.05, (1 - used) / 0.95)
+        return optax.apply_updates(params, jax.tree.map(lambda u: factor * u, updates)), state
+
+    return jax.jit(lambda params, _: tx.init(params)), jax.jit(step, donate_argnums=(0, 1))
+
+
+@dataclasses.dataclass
+class Run:
+    name: str
+    params: Any
+    seconds: list[float] = dataclasses.field(default_factory=list)
+    steps: list[int] = dataclasses.field(default_factory=list)
+    values: list[float] = dataclasses.field(default_factory=list)
+
+
+def train(
+    name: str,
+    trainer: Trainer,
+    params: Any,
+    batches: Iterator[Any],
+    seconds: float,
+    evaluate: Callable[[Any], Any],
+    points: int = 25,
+) -> Run:
+    """Trains for `seconds`. The clock stands still while `evaluate` runs."""
+    (init, step), run = trainer, Run(name, params)
+    state, steps, used, started = None, 0, 0.0, 0.0
+    layout = "{desc:6} {percentage:3.0f}%|{bar}|{postfix}"
+    with tqdm(total=seconds, desc=name, bar_format=layout, mininterval=1) as bar:
+        while used < seconds:
+            batch, start = next(batches), time.perf_counter()
+            state = state if steps else init(run.params, batch)
+            part = (used - started) / (seconds - started)
+            run.params, state = jax.block_until_ready(step(run.params, state, batch, part))
+            steps, used = steps + 1, used + time.perf_counter() - start
+            started = started or used  # a schedule begins once the step is compiled
+            if used >= seconds * (len(run.values) + 1) / points or used >= seconds:
+                run.seconds.append(used)
+                run.steps.append(steps)
+                run.values.append(float(evaluate(run.params)))
+                bar.set_postfix_str(f"step {steps}: {run.values[-1]:.3f}", refresh=False)
+            bar.update(min(used, seconds) - bar.n)
+    return run
+
+
+def plot_curves(by_time: Any, by_step: Any, runs: Sequence[Run], label: str) -> None:
+    """Draws the runs on two matplotlib axes."""
+    for run in runs:
+        by_time.semilogy(run.seconds, run.values, label=run.name)
+        by_step.loglog(run.steps, run.values, label=run.name)
+    by_time.set(xlabel="seconds, compilation included", ylabel=label)
+    by_step.set(xlabel="steps")
+    by_time.legend()

@@ -1,0 +1,60 @@
+"""Trains a byte-level language model on CPython's help text: K-FAC, then AdamW for as long."""
+
+import argparse
+import pathlib
+import sys
+
+import jax
+import optax
+from matplotlib.figure import Figure
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
+
+import kfac_tags as kt
+from examples import data, models, race
+
+BATCH, LENGTH, ADAMW_RATE = 32, 64, 3e-3
+
+
+def loss(params: models.Params, tokens: jax.Array) -> jax.Array:
+    logits = models.transformer(params, tokens[:, :-1])
+    return kt.softmax_cross_entropy(logits, tokens[:, 1:]).mean()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=135, help="for each optimizer")
+    parser.add_argument("--blocks", type=int, default=4)
+    parser.add_argument("--plot", type=pathlib.Path, default="out/transformer.png")
+    args = parser.parse_args()
+
+    train, rest = data.text()
+    held_out, compiled = next(data.windows(rest, 128, LENGTH)), jax.jit(loss)
+    print(kt.explain(loss, models.init_transformer(0, args.blocks), held_out[:BATCH]))
+    runs = []
+    for name, trainer in (
+        ("K-FAC", race.kfac(loss)),
+        ("AdamW", race.scheduled(loss, optax.adamw(ADAMW_RATE))),
+    ):
+        params, batches = (
+            models.init_transformer(0, args.blocks),
+            data.windows(train, BATCH, LENGTH),
+        )
+        runs.append(
+            race.train(
+                name, trainer, params, batches, args.seconds, lambda p: compiled(p, held_out)
+            )
+        )
+    for run in runs:
+        print(f"{run.name}: held-out loss {run.values[-1]:.3f} after {run.steps[-1]} steps")
+
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    by_time, by_step = figure.subplots(1, 2)
+    race.plot_curves(by_time, by_step, runs, "held-out loss, nats per byte")
+    args.plot.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.plot, dpi=100)
+    print(f"wrote {args.plot}")
+
+
+if __name__ == "__main__":
+    main()
