@@ -29,9 +29,8 @@ def main() -> None:
         taken = time.perf_counter() - ended[0]
         if report.fallbacks:
             raise SystemExit(f"Not all layers were matched: {report.fallbacks}")
-        print(
-            f"| {equations:,} | {ended[0] - start:.2f} s | {taken:.2f} s | {1e6 * taken / equations:.0f} µs |"
-        )
+        tracing, each = ended[0] - start, 1e6 * taken / equations
+        print(f"| {equations:,} | {tracing:.2f} s | {taken:.2f} s | {each:.0f} µs |")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def user_line(frames: Iterable[tuple[str, int]]) -> str | None:
 def _stack() -> list[tuple[str, int]]:
     frames, frame = [], inspect.currentframe()
     while frame is not None:
-        frames.append((frame.f_code.co_filename, frame.f_lineno))
+        code = frame.f_code
+        generated = (code.co_filename, code.co_name) == ("<string>", "__init__")  # by a dataclass
+        frames.append((__file__ if generated else code.co_filename, frame.f_lineno))
         frame = frame.f_back
     return frames
 

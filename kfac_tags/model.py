@@ -11,7 +11,7 @@ from jax.extend import core
 
 from kfac_tags import paths
 from kfac_tags.blocks.layout import Layout, make_layout
-from kfac_tags.errors import NoLossError, check_choice, check_count, describe
+from kfac_tags.errors import NoLossError, check_choice, check_count, describe, here
 from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts, is_inferred, loss_inputs, loss_tags
 from kfac_tags.graph_matcher.rows import Rows
@@ -50,7 +50,7 @@ class Options:
             known = [field.name for field in dataclasses.fields(cls)]
             if name not in known:
                 raise TypeError(
-                    f"Unexpected keyword argument {name!r}. Beside the arguments in the "
+                    f"The keyword {name!r} ({here()}) is not known. Beside those in the "
                     f"signature, these options are known: {', '.join(known)}."
                 )
         return cls(**options)

@@ -98,7 +98,7 @@ class Equinox(eqx.Module):
 
     def __init__(self, kind):
         self.kind, layers = kind, eqx.nn
-        self.layers = {
+        body = {
             "mlp": lambda: [layers.MLP(64, 8, 16, 1, key=KEY)],
             "convnet": lambda: [
                 layers.Conv2d(1, 8, 3, 2, key=KEY),
@@ -111,7 +111,8 @@ class Equinox(eqx.Module):
                 layers.MultiheadAttention(2, 8, use_output_bias=True, key=KEY),
             ],
             "recurrent": lambda: [layers.LSTMCell(8, 8, key=KEY), layers.GRUCell(8, 8, key=KEY)],
-        }[kind]() + [layers.Linear(8, 4, key=KEY)]
+        }[kind]()
+        self.layers = [*body, layers.Linear(8, 4, key=KEY)]
 
     def __call__(self, x, state, key):
         first, *rest, head = self.layers

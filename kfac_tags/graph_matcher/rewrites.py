@@ -93,7 +93,7 @@ def _operand_labels(dot: Node, out: Labels, fresh: Iterator[int]) -> list[Labels
 class _Terms:
     """Builds `f(x, operands)`: the product of `x` with a computed weight, term by term."""
 
-    def __init__(self, facts: Facts, fresh: Iterator[int], precision: Any, operands: list[Var]):
+    def __init__(self, facts: Facts, fresh: Iterator[int], precision: Any, operands: list[Var]) -> None:
         self.facts, self.fresh, self.precision, self.operands = facts, fresh, precision, operands
         self.factored = False
 
@@ -109,9 +109,9 @@ class _Terms:
 
     def product(self, w: Var, at: Labels, x: Labels, out: Labels, depth: int) -> Callable[..., Any]:
         node = self.facts.producer.get(w)
-        if node and depth and w in self.facts.trained and w not in self.facts.weights:
-            if split := self._split(node, at, x, out, depth - 1):
-                return split
+        computed = w in self.facts.trained and w not in self.facts.weights
+        if node and depth and computed and (split := self._split(node, at, x, out, depth - 1)):
+            return split
         i = self._operand(w)
         return lambda a, args: jnp.einsum(
             a, x, args[i].astype(a.dtype), at, out, precision=self.precision

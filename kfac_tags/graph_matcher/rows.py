@@ -91,9 +91,9 @@ class Rows:
                 place = known and self._canonical(use, known)
                 if place is None or place.axis == _FEATURES:
                     return False
-                if use in self.examples and place.axis == _ROWS:
-                    if not _within(place, self.examples[use]):
-                        return False
+                reduced = use in self.examples and place.axis == _ROWS
+                if reduced and not _within(place, self.examples[use]):
+                    return False
         return True
 
 

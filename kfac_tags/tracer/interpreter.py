@@ -147,7 +147,7 @@ class _Interpreter:
 
 
 def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
-    return [env[var] if var in env else var.value for var in variables]
+    return [env.get(var, var.value) for var in variables]
 
 
 def _scan(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:

@@ -112,5 +112,5 @@ def test_complex_parameters_are_refused():
 
 
 def test_path_that_names_nothing_is_refused():
-    with pytest.raises(ValueError, match="frozen='v'.*names no parameter"):
+    with pytest.raises(ValueError, match=r"frozen='v'.*names no parameter"):
         exact(lambda p, x: x @ p["w"], draw(w=(3,)), normal(4, 3), frozen="v")

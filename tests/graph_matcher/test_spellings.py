@@ -1,5 +1,7 @@
 """Spelling does not matter: each way to write a layer has the curvature of the plain way."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -90,7 +92,7 @@ def test_linear_layer_is_exact(spelling, wrap):
 @given(data=st.data(), widths=st.lists(st.integers(2, 4), min_size=2, max_size=4))
 def test_random_networks_in_random_spellings(data, widths):
     """Against K-FAC's factors, built here from dense Jacobians."""
-    pairs = list(enumerate(zip(widths, widths[1:])))
+    pairs = list(enumerate(itertools.pairwise(widths)))
     params = [draw(i, w=shape, b=shape[1:]) for i, shape in pairs]
     x = normal(3, 2, widths[0])
     spelled = []

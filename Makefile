@@ -1,0 +1,31 @@
+# Each target sets up a virtual environment first. PYTHON chooses its interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/autoencoder.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(TESTS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.examples
+	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.matching
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "kfac_tags needs Python 3.11 or later. Run: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# Installs the extra that the stamp is named after.
+$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[$(@F:.%=%)]"
+	touch $@

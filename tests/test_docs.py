@@ -1,0 +1,50 @@
+"""The manual's code and the examples run."""
+
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+import kfac_tags as kt
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def run_page(name):
+    names = {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
+        exec(compile(code, name, "exec"), names)
+    return names
+
+
+def test_readme():
+    assert run_page("README.md")["stats"].loss < 0.01
+
+
+def test_frameworks():
+    names = run_page("docs/frameworks.md")
+    assert all(names[f"{name}_loss"] < 0.1 for name in ("linen", "nnx", "equinox", "haiku"))
+
+
+def test_models():
+    assert run_page("docs/models.md")["curvature"].trace() == pytest.approx(9)
+
+
+def test_tuning():
+    assert (run_page("docs/tuning.md")["updates"] > 0).all()
+
+
+def test_api_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in kt.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("command", [["autoencoder.py"], ["transformer.py", "--blocks", "1"]])
+def test_example_runs(command, tmp_path):
+    script, plot = ROOT / "examples" / command[0], tmp_path / "plot.png"
+    arguments = [sys.executable, script, *command[1:], "--seconds", "0.1", "--plot", plot]
+    printed = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert re.search(r"K-FAC: .* \d+\.\d+ after \d+ steps", printed)
+    assert plot.read_bytes().startswith(b"\x89PNG")
