@@ -18,7 +18,9 @@ def main() -> None:
         trainer = race.scheduled(autoencoder.loss, optax.adam(rate))
         batches = (x[rows] for rows in data.shuffled(len(x), autoencoder.ADAM_BATCH))
         params = models.init_autoencoder(0)
-        run = race.train("Adam", trainer, params, batches, args.seconds, lambda p: autoencoder.error(p, x), 1)
+        run = race.train(
+            "Adam", trainer, params, batches, args.seconds, lambda p: autoencoder.error(p, x), 1
+        )
         print(f"rate {rate:g}: {run.values[-1]:.3f} after {run.steps[-1]} steps", flush=True)
 
 

@@ -95,7 +95,7 @@ class Forward:
                 return outputs[0], outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
-        result = jax.tree.structure(model.traced.result).unflatten(outputs)
+        result = jax.tree.unflatten(jax.tree.structure(model.traced.result), outputs)
         loss, aux = result if model.options.has_aux else (result, None)
         return jnp.asarray(loss), aux, grads
 

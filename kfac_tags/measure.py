@@ -185,7 +185,7 @@ class _Meter:
         blocks = {}
         for group, block, outputs in zip(self.groups, layout.blocks, total.outputs):
             sides = zip(group.terms, block.diagonal, block.source.shape[1:])
-            inputs = [self._input_sums(term, group, masks, *side) for term, *side in sides]
+            inputs = [self._input_sums(term, group, masks, flag, n) for term, flag, n in sides]
             blocks[block.name] = tuple(Sums(a, weight * b, n) for (a, n), b in zip(inputs, outputs))
         diagonals = {
             layout.names[i]: weight

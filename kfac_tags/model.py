@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -176,6 +177,17 @@ class Model:
             if not (node.name in _LINEAR or bilinear or (node.name == "div" and not varying[1])):
                 return False
         return True
+
+    @property
+    def width_per_row(self) -> float:
+        """A block's widest dense factor over its rows in one batch, averaged over parameters."""
+        total = 0.0
+        for group, block in zip(self.match.groups, self.layout.blocks):
+            outputs = [(math.prod(u.y.stacked_shape), u.source.shape) for u in group.uses]
+            rows = sum(size / (shape[0] * shape[2]) for size, shape in outputs)
+            width = max(shape[1] if len(shape) == 3 else 1 for shape in block.factor_shapes)
+            total += block.size * width / max(rows, 1)
+        return total / max(sum(block.size for block in self.layout.blocks), 1)
 
     @functools.cached_property
     def fallbacks(self) -> dict[str, str]:

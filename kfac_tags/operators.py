@@ -60,7 +60,9 @@ class Operator(abc.ABC):
 
         def column(operator: Operator, index: Array) -> Array:
             parts = jnp.split(jax.nn.one_hot(index, n, dtype=dtype), np.cumsum(sizes[:-1]))
-            vector = tree.unflatten([a.reshape(leaf.shape) for a, leaf in zip(parts, leaves)])
+            vector = jax.tree.unflatten(
+                tree, [a.reshape(leaf.shape) for a, leaf in zip(parts, leaves)]
+            )
             return jnp.concatenate([a.ravel() for a in jax.tree.leaves(operator @ vector)])
 
         def columns(operator: Operator) -> Array:
@@ -71,9 +73,7 @@ class Operator(abc.ABC):
     def _leaves(self, vector: Any) -> list[Any]:
         """The leaves of `vector`, if it is shaped like the parameters."""
         given, wanted = (jax.tree.map(np.shape, tree) for tree in (vector, self.domain))
-        if jax.tree.structure(vector) != jax.tree.structure(self.domain) or (
-            jax.tree.leaves(given) != jax.tree.leaves(wanted)
-        ):
+        if jax.tree.flatten(given) != jax.tree.flatten(wanted):
             raise ValueError(
                 f"The vector at {here()} has the shapes {given}. Pass a pytree shaped like the "
                 f"parameters: {wanted}."

@@ -35,7 +35,7 @@ def check_setting(name: str, setting: Setting | None, below: float = math.inf) -
 
 
 class PreconditionerState(NamedTuple):
-    count: Array  # the steps that were not skipped
+    steps: Array  # the steps that were not skipped
     key: Array  # raw key data, which any checkpoint format can hold
     sums: EstimatorState
     inverse: Curvature
@@ -79,24 +79,32 @@ class Preconditioner:
 
         def add() -> tuple[EstimatorState, Array]:
             key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-            new = measure(forward, jax.random.fold_in(key, state.count))
+            new = measure(forward, jax.random.fold_in(key, state.steps))
             keep = healthy & statistics.is_finite(new)
             return statistics.accumulate(state.sums, new, self.decay, keep), keep
 
-        due = _is_due(state.count, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
+        due = _is_due(state.steps, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
         sums, healthy = _when(due, add, (state.sums, healthy))
         return state._replace(sums=sums), healthy
 
     def invert(
-        self, state: PreconditionerState, damping_of: Callable[[str], Array], healthy: Array
+        self,
+        state: PreconditionerState,
+        damping_of: Callable[[str], Array],
+        healthy: Array,
+        early: Array | bool = False,
     ) -> PreconditionerState:
-        """Renews the inverses if that is due, and counts the step."""
+        """Renews the inverses if that is due, and counts the step.
+
+        `early` renews them before a default period ends.
+        """
 
         def renew() -> Curvature:
             return damped_inverse(statistics.estimate(state.sums), damping_of)
 
-        due = healthy & _is_due(state.count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
-        return state._replace(count=state.count + healthy, inverse=_when(due, renew, state.inverse))
+        due = _is_due(state.steps, self.inverse_period, _LONGEST_INVERSE_PERIOD)
+        due = healthy & (due | early if self.inverse_period is None else due)
+        return state._replace(steps=state.steps + healthy, inverse=_when(due, renew, state.inverse))
 
 
 def check_key(key: Any) -> None:

@@ -80,7 +80,7 @@ class Step:
     def take(
         self, preconditioner: Preconditioner, old: OptimizerState
     ) -> tuple[Leaves, OptimizerState, Stats]:
-        layout, count, tuned = self.layout, old.preconditioner.count, old.tuning
+        layout, count, tuned = self.layout, old.preconditioner.steps, old.tuning
         rate, momentum, damping, constraint = (
             None if s is None else value_at(s, count, layout.dtype) for s in self.settings
         )
@@ -93,15 +93,16 @@ class Step:
             excess = quadratic.excess(self.forward, self.loss).astype(layout.dtype)
             tuned = tuning.observe(tuned, count, dot(self.grads, last), excess)
         if damping is None:
-            size = sum(a.size for a in self.params.values())
-            mean = statistics.total_trace(statistics.estimate(kept.sums)) / size
-            tuned = tuning.bound_damping(tuned, mean)
+            elements = sum(a.size for a in self.params.values())
+            mean = statistics.total_trace(statistics.estimate(kept.sums)) / elements
+            tuned = tuning.bound_damping(tuned, mean, self.model.width_per_row)
             damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
         weights = {block.name: block.source.leaves[0] for block in layout.blocks}
         weights.update({layout.names[i]: i for i in layout.diagonals})
         ridge = damping + tuned.untagged if self.settings.damping is None else damping
+        early = self.settings.damping is None and tuning.needs_inverses(tuned, count)
         kept = preconditioner.invert(
-            kept, lambda name: ridge + self.decayed.get(weights[name], 0), healthy
+            kept, lambda name: ridge + self.decayed.get(weights[name], 0), healthy, early
         )
 
         gradient, average = self.grads, {}

@@ -55,7 +55,7 @@ def scale_by_kfac(
         check_state(getattr(state, "sums", state), model.layout)
         forward, grads = Forward(model, params, batch), {i: grads[i] for i in model.params}
         healthy = jnp.isfinite(dot(grads, grads)) & jnp.isfinite(forward.scalar)
-        ridge = value_at(damping, state.count, model.layout.dtype)
+        ridge = value_at(damping, state.steps, model.layout.dtype)
         state, healthy = preconditioner.observe(state, forward, healthy)
         state = preconditioner.invert(state, lambda _: ridge, healthy)
         scaled = statistics.multiply(model.layout, state.inverse, grads)
@@ -69,7 +69,7 @@ def scale_by_kfac(
                 f"`scale_by_kfac` ({here()}) needs the parameters and the batch. Call "
                 "`tx.update(grads, state, params, batch=batch)`."
             )
-        tree = jax.tree.structure(params)
+        tree: Any = jax.tree.structure(params)
         leaves = tree.flatten_up_to(updates)
         floats = {
             i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)

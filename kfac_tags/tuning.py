@@ -19,7 +19,8 @@ RADIUS = 0.03  # the longest step, as a part of the parameters' norm
 MOST_SHARE = 0.1  # the largest `δᵀGδ`, as a part of the loss that is left
 SHARE_PER_PROGRESS = 8.0  # that part, against the part by which the loss falls in a step
 LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_EXPONENT
-LEAST_DAMPING, MOST_DAMPING = 0.3, 1e4  # times the mean eigenvalue
+LEAST_DAMPING = (1e-3, 0.3)  # the range of its floor on noisy batches, in mean eigenvalues
+MOST_DAMPING = 1e4
 PERIOD = 5  # steps between changes of the damping, and between exact models on noisy batches
 SETTLE = 20  # steps that all get an exact model
 DAMPING_FACTOR = 0.95**PERIOD
@@ -76,6 +77,11 @@ def ends_period(count: Array) -> Array:
     return count % PERIOD == PERIOD - 1
 
 
+def needs_inverses(state: TuningState, count: Array) -> Array:
+    """Whether the damping has just moved, and fast enough to leave the inverses behind."""
+    return (count % PERIOD == 0) & (distrust(state) < 0.5)
+
+
 def needs_exact_model(state: TuningState, count: Array) -> Array:
     """On noisy batches the trust region decides most steps, and an estimate serves as well."""
     return ends_period(count) | (count < SETTLE) | (distrust(state) < 1)
@@ -91,9 +97,11 @@ def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> Tu
     )
 
 
-def bound_damping(state: TuningState, mean_eigenvalue: Array) -> TuningState:
+def bound_damping(state: TuningState, mean_eigenvalue: Array, width: float) -> TuningState:
+    """`width` is that of a typical factor, divided by the rows that one batch gives it."""
     damping = jnp.where(state.damping > 0, state.damping, mean_eigenvalue)
-    least, most = LEAST_DAMPING * distrust(state), MOST_DAMPING
+    floor = min(max(0.08 * width**2, LEAST_DAMPING[0]), LEAST_DAMPING[1])
+    least, most = floor * distrust(state), MOST_DAMPING
     return state._replace(
         damping=jnp.clip(damping, least * mean_eigenvalue, most * mean_eigenvalue)
     )

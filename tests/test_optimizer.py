@@ -163,7 +163,7 @@ def test_singular_factors_give_no_nan(settings):
     params = jax.tree.map(jnp.float32, draw(w=(3, 4)) | {"v": jnp.zeros(4)})
     batches = [(np.ones((2, 3), "f"), np.full(2, keep, "f")) for keep in (0, 1, 1, 0)]
     trained, state, _ = run(kt.Optimizer(masked, **settings), params, batches)
-    assert state.preconditioner.count == 4
+    assert state.preconditioner.steps == 4
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trained, state)))
 
 

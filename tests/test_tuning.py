@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import kfac_tags as kt
@@ -90,10 +91,19 @@ def test_loss_may_be_negative():
         out = jnp.tanh(batch[0] @ p["w"] + p["b"]) @ p["v"] + p["c"]
         return kt.normal_nll(out[:, 0], batch[1], jnp.exp(out[:, 1])).mean()
 
-    trained, _ = models.train(
-        kt.Optimizer(loss), draw(w=(3, 16), b=(16,), v=(16, 2), c=(2,)), (x, y), 32, 500
-    )
-    assert loss(trained, (x, y)) < -2
+    def adam(rate):
+        tx = optax.adam(optax.linear_schedule(rate, 0, 500))
+
+        def step(carry, rows):
+            updates, state = tx.update(jax.grad(loss)(carry[0], (x[rows], y[rows])), carry[1])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        order = np.random.default_rng(0).integers(256, size=(500, 32))
+        return loss(jax.lax.scan(step, (params, tx.init(params)), order)[0][0], (x, y))
+
+    params = draw(w=(3, 16), b=(16,), v=(16, 2), c=(2,))
+    trained, _ = models.train(kt.Optimizer(loss), params, (x, y), 32, 500)
+    assert loss(trained, (x, y)) < min(0, *jax.vmap(adam)(jnp.array([0.003, 0.01, 0.03, 0.1, 0.3])))
 
 
 @pytest.mark.usefixtures("x64")

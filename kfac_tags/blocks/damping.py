@@ -13,7 +13,7 @@ from kfac_tags.blocks.statistics import Curvature
 _STACK_BELOW = 600  # larger factors gain nothing from sharing a call, and stacking copies them
 
 
-def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array]) -> Curvature:
+def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array | float]) -> Curvature:
     """Inverts `(A + π√λ I) ⊗ (B + √λ/π I)`, where π² is the ratio of the mean eigenvalues.
 
     Both factors are first brought to the same mean eigenvalue. That is the same matrix, and needs
@@ -29,7 +29,7 @@ def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array]) -> 
             stack = factor.shape[1:] if factor.shape[-1] < _STACK_BELOW else (name, side)
             tasks[stack].append(((name, side), balanced, ridge))
 
-    inverses = {}
+    inverses: dict[tuple[str, int], Array] = {}
     for task in tasks.values():
         keys, stacked, ridges = zip(*task)
         inverse = factors.inverse(jnp.concatenate(stacked), jnp.concatenate(ridges))

@@ -93,7 +93,9 @@ def _operand_labels(dot: Node, out: Labels, fresh: Iterator[int]) -> list[Labels
 class _Terms:
     """Builds `f(x, operands)`: the product of `x` with a computed weight, term by term."""
 
-    def __init__(self, facts: Facts, fresh: Iterator[int], precision: Any, operands: list[Var]) -> None:
+    def __init__(
+        self, facts: Facts, fresh: Iterator[int], precision: Any, operands: list[Var]
+    ) -> None:
         self.facts, self.fresh, self.precision, self.operands = facts, fresh, precision, operands
         self.factored = False
 

@@ -128,7 +128,8 @@ def _rearranged(node: Node, view: View, output: int, facts: Facts) -> View | Non
 
 def _dynamic_slice(node: Node, view: View, facts: Facts) -> View | None:
     """A slice at fixed indices, or at the counter of the scan around it."""
-    shape, slices, walked = node.outputs[0].shape, {}, []
+    shape, slices = node.outputs[0].shape, {}
+    walked: list[tuple[int, np.ndarray]] = []
     for axis, (index, size) in enumerate(zip(node.inputs[1:], shape)):
         last = view.shape[axis] - size
         if last and facts.is_fixed(index):
@@ -193,7 +194,7 @@ def _join(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
     known = [view for var in node.inputs for view in views.get(var, ())]
     if any(view.repeats or view.stack != known[0].stack for view in known):
         return None
-    stack, axis = known[0].stack, node.params.get("dimension", node.params.get("axis"))
+    stack, axis = known[0].stack, node.params["axis" if node.name == "stack" else "dimension"]
     parts = []
     for var in node.inputs:
         if len(views.get(var, ())) == 1:
