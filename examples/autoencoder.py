@@ -15,7 +15,7 @@ import kfac_tags as kt
 from examples import data, models, race
 
 KFAC_BATCH = 500
-ADAM_BATCH, ADAM_RATE = 256, 4e-3  # from the sweep in docs/benchmarks.md
+ADAM_BATCH, ADAM_RATE = 256, 6e-3  # from the sweep in docs/benchmarks.md
 
 
 def loss(params: models.Params, x: jax.Array) -> jax.Array:

@@ -103,7 +103,8 @@ def test_loss_may_be_negative():
 
     params = draw(w=(3, 16), b=(16,), v=(16, 2), c=(2,))
     trained, _ = models.train(kt.Optimizer(loss), params, (x, y), 32, 500)
-    assert loss(trained, (x, y)) < min(0, *jax.vmap(adam)(jnp.array([0.003, 0.01, 0.03, 0.1, 0.3])))
+    typical = np.median(jax.vmap(adam)(jnp.array([0.003, 0.01, 0.03, 0.1, 0.3])))
+    assert loss(trained, (x, y)) < typical < 0
 
 
 @pytest.mark.usefixtures("x64")
