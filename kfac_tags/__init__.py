@@ -7,6 +7,7 @@ from kfac_tags.graph_matcher.auto_tags import auto_register_tags
 from kfac_tags.kinds import LayerKind
 from kfac_tags.loss_tags import (
     convex_loss,
+    log_density,
     normal_nll,
     register_normal_predictive_distribution,
     register_sigmoid_cross_entropy_loss,
@@ -55,6 +56,7 @@ __all__ = [
     "explain",
     "extract_tags",
     "kfac",
+    "log_density",
     "normal_nll",
     "register_conv2d",
     "register_dense",

@@ -115,7 +115,7 @@ class Forward:
         return [values[var] for var in self._ends]
 
     def _tangents(self, direction: Leaves) -> list[Array]:
-        opaque = {"custom_vjp_call", "while"}.intersection(n.name for n in self.model.graph.walk())
+        opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.model.path)
 
         # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
         def transposed(direction: Leaves) -> list[Array]:

@@ -74,7 +74,7 @@ def _check_variance(variance: Any) -> None:
 def _tagged_values(family: losses.Family, inputs: losses.Inputs, targets: Array) -> Array:
     roles = ("values", *["input"] * len(inputs), "targets")
     values = family.values(inputs, targets)
-    return loss_tag.bind(values, *inputs, targets, family=family, roles=roles, weight=1.0)
+    return loss_tag.mark(values, *inputs, targets, family=family, roles=roles, weight=1.0)
 
 
 def softmax_cross_entropy(
@@ -173,7 +173,22 @@ def _register(
         rows = prediction.shape[: prediction.ndim - family.event_ndim]
         operands["weight"], weight = _spread("weight", weight, rows), 1.0
     params = {"family": family, "roles": tuple(operands), "weight": float(weight)}
-    return loss_tag.bind(*operands.values(), **params), targets
+    return loss_tag.mark(*operands.values(), **params), targets
+
+
+def log_density(log_p: ArrayLike, *, centre: bool = False) -> Array:
+    """Marks `log_p`, the log-density of samples drawn from the model, and returns it.
+
+    The curvature is the mean of `∇log_p ∇log_pᵀ`, whatever is done with the result. If the density
+    is not normalised, as |ψ|² is not, its Fisher matrix is the covariance of those scores;
+    `centre=True` takes each batch's mean out.
+    """
+    if jnp.iscomplexobj(log_p):
+        raise TypeError(
+            f"`log_density` ({here()}) got complex values. For a complex wavefunction, call it on "
+            "`2 * log_psi.real` and on `2 * log_psi.imag`; the curvatures add up."
+        )
+    return _register(losses.Score(bool(centre)), log_p, None, 1.0)[0]
 
 
 def register_normal_predictive_distribution(

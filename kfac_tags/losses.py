@@ -149,6 +149,23 @@ class Normal(Family):
 
 
 @dataclasses.dataclass(frozen=True)
+class Score(Family):
+    """The log-density of samples from the model. Its curvature is the mean square of the score."""
+
+    needs_targets = False
+    centre: bool = False
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        return -inputs[0]
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        return noise
+
+    def count(self, rows: tuple[int, ...], scans: int) -> int:
+        return max(1, math.prod(rows))
+
+
+@dataclasses.dataclass(frozen=True)
 class Convex(Family):
     """A user's `function(prediction, target) -> scalar` of one element, with its Hessian."""
 
@@ -193,7 +210,7 @@ class Loss:
     def evaluate(self, targets: Any = None) -> Array:
         """The weighted, unreduced values; against the tagged targets if `targets` is None."""
         targets = self.targets if targets is None else jnp.asarray(targets)
-        if targets is None:
+        if targets is None and self.family.needs_targets:
             raise ValueError(
                 "This loss was tagged without targets. Pass them to `evaluate` or to the tag."
             )

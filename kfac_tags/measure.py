@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from kfac_tags import kinds, probes
 from kfac_tags.blocks import factors
+from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
 from kfac_tags.forward import Forward
 from kfac_tags.graph_matcher.axes import Digit
@@ -78,29 +79,32 @@ class _Meter:
     def _outputs(self, use: Use, sites: dict[Any, Array]) -> Array:
         return _flat(use.kind.outputs(sites[use.y])).astype(self.layout.dtype)
 
+    def _output_rows(self, term: list[Use], group: Group, rows: dict[Use, Array]) -> Array:
+        return self._pool({use: _times(rows[use], group.slopes[use][1]) for use in term})
+
     def backward(self, cotangents: probes.Cotangents) -> _Pass:
         params, sites = self.forward.pull(cotangents)
         rows = {use: self._outputs(use, sites) for use in self.uses}
         outputs = [
             [
-                factors.gram(
-                    self._pool({u: _times(rows[u], group.slopes[u][1]) for u in term}), flag
-                )
+                factors.gram(self._output_rows(term, group, rows), flag)
                 for term, flag in zip(group.terms, block.diagonal[::-1])
             ]
             for group, block in zip(self.groups, self.layout.blocks)
         ]
-        match = self.model.match
-        # Passes have independent signs or columns, so the square of the batch's total gradient
-        # has no cross terms between examples on average.
-        diagonals = {
-            i: params[i].astype(self.layout.dtype) ** 2 for i in {*match.refused, *match.generic}
-        }
-        diagonals.update(self._elementwise(sites))
+        diagonals = self._generic(params) | self._elementwise(sites, lambda g: (g * g).sum(0))
         return _Pass(outputs, [(rows[use] != 0).any(-1) for use in self.uses], diagonals)
 
-    def _elementwise(self, sites: dict[Any, Array]) -> dict[int, Array]:
-        """The sums of the squared gradients of each row, for scales and shifts."""
+    def _generic(self, params: dict[int, Array]) -> dict[int, Array]:
+        # Passes have independent signs or columns, so the square of the batch's total gradient
+        # has no cross terms between examples on average.
+        leaves = {*self.model.match.refused, *self.model.match.generic}
+        return {i: params[i].astype(self.layout.dtype) ** 2 for i in leaves}
+
+    def _elementwise(
+        self, sites: dict[Any, Array], square: Callable[[Array], Array]
+    ) -> dict[int, Array]:
+        """For scales and shifts: `square` of the gradients of the rows, which come first."""
         squares: dict[int, Any] = collections.defaultdict(int)
         examples: dict[int, Any] = collections.defaultdict(int)
         for use in self.model.match.elementwise:
@@ -114,11 +118,11 @@ class _Meter:
                 each = _per_example(grads, self.examples[use])[..., None] * slope
                 into, parts = examples, jax.vmap(scatter)(each)
             else:
-                into, parts = squares, scatter((grads * grads).sum(0)[..., None] * slope**2)
+                into, parts = squares, scatter(square(grads)[..., None] * slope**2)
             for leaf, part in parts.items():
                 into[leaf] += part
         for leaf, each in examples.items():
-            squares[leaf] += (each * each).sum(0)
+            squares[leaf] += square(each)
         return squares
 
     def _masks(self, reached: Sequence[Array]) -> dict[Use, Array]:
@@ -162,6 +166,15 @@ class _Meter:
         slope = group.slopes[use][0]
         return _times(_times(counts.at[jnp.arange(len(counts)), ids].add(hits), slope), slope)
 
+    def _input_rows(
+        self, term: list[Use], group: Group, masks: dict[Use, Array], size: int
+    ) -> Array:
+        rows = self._pool({use: self._inputs(use, group, masks[use], size) for use in term})
+        if any(use in self.examples for use in term):
+            repeats = self._pool({use: masks[use].astype(rows.dtype) for use in term})
+            rows *= factors.reciprocal(repeats)[..., None]
+        return rows
+
     def _input_sums(
         self, term: list[Use], group: Group, masks: dict[Use, Array], diagonal: bool, size: int
     ) -> tuple[Array, Array]:
@@ -169,30 +182,60 @@ class _Meter:
         counted = [use for use in term if _is_lookup(use) and use not in self.examples]
         sums = [self._counts(use, group, masks[use], size) for use in counted]
         if rest := [use for use in term if use not in counted]:
-            rows = self._pool({use: self._inputs(use, group, masks[use], size) for use in rest})
-            if any(use in self.examples for use in rest):
-                repeats = self._pool({use: masks[use].astype(dtype) for use in rest})
-                rows *= factors.reciprocal(repeats)[..., None]
-            sums.append(factors.gram(rows, diagonal))
+            sums.append(factors.gram(self._input_rows(rest, group, masks, size), diagonal))
         count = (self._pool({use: masks[use].astype(dtype) for use in term}) > 0).sum(0)
         return functools.reduce(operator.add, sums), count.astype(dtype)
 
     def finish(self, total: _Pass) -> EstimatorState:
         layout, masks = self.layout, self._masks(total.reached)
-        weight = jnp.asarray(
-            sum((loss.weight != 0).sum() for loss in self.forward.losses), layout.dtype
-        )
         blocks = {}
         for group, block, outputs in zip(self.groups, layout.blocks, total.outputs):
             sides = zip(group.terms, block.diagonal, block.source.shape[1:])
             inputs = [self._input_sums(term, group, masks, flag, n) for term, flag, n in sides]
-            blocks[block.name] = tuple(Sums(a, weight * b, n) for (a, n), b in zip(inputs, outputs))
-        diagonals = {
-            layout.names[i]: weight
-            * total.diagonals.get(i, jnp.zeros(layout.shapes[i], layout.dtype))
-            for i in layout.diagonals
-        }
-        return EstimatorState(jnp.asarray(FORMAT, jnp.int32), weight, blocks, diagonals)
+            blocks[block.name] = [Sums(a, b, n) for (a, n), b in zip(inputs, outputs)]
+        diagonals = {i: jnp.zeros(layout.shapes[i], layout.dtype) for i in layout.diagonals}
+        diagonals.update(total.diagonals)
+        for centring in probes.mean_scores(self.forward):
+            self._centre(blocks, diagonals, masks, *centring)
+
+        counts = ((loss.weight != 0).sum() for loss in self.forward.losses)
+        weight = jnp.asarray(sum(counts), layout.dtype)
+        return EstimatorState(
+            jnp.asarray(FORMAT, jnp.int32),
+            weight,
+            {
+                name: tuple(Sums(a, weight * b, n) for a, b, n in sums)
+                for name, sums in blocks.items()
+            },
+            {layout.names[i]: weight * diagonal for i, diagonal in diagonals.items()},
+        )
+
+    def _centre(
+        self,
+        blocks: dict[str, list[Sums]],
+        diagonals: dict[int, Array],
+        masks: dict[Use, Array],
+        samples: int,
+        cotangents: probes.Cotangents,
+    ) -> None:
+        """Takes the batch's mean score out of `blocks` and `diagonals`."""
+        params, sites = self.forward.pull(cotangents)
+        rows = {use: self._outputs(use, sites) for use in self.uses}
+
+        def total(grads: Array) -> Array:
+            # Rows that all samples share, such as a table of positions, hold their sum already.
+            return grads.sum(0) / (samples**0.5 if len(grads) % samples else 1)
+
+        for group, block in zip(self.groups, self.layout.blocks):
+            for i, (term, size) in enumerate(zip(group.terms, block.source.shape[1:])):
+                sums = blocks[block.name][i]
+                root = jnp.sqrt(factors.reciprocal(sums.rows))[:, None]
+                inputs = root * self._input_rows(term, group, masks, size).sum(0)
+                outputs = root * total(self._output_rows(term, group, rows))
+                blocks[block.name][i] = centred(sums, inputs, outputs)
+        means = {i: square / samples for i, square in self._generic(params).items()}
+        means |= self._elementwise(sites, lambda grads: total(grads) ** 2 / len(grads))
+        diagonals.update({i: diagonals[i] - mean for i, mean in means.items()})
 
 
 def _is_lookup(use: Use) -> bool:

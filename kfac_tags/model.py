@@ -168,11 +168,16 @@ class Model:
         return not reached.isdisjoint(self.params.values())
 
     @functools.cached_property
+    def path(self) -> set[Node]:
+        """The nodes between the parameters and the losses."""
+        facts = self.match.facts
+        return {facts.producer[v] for v in facts.live & facts.trained if v in facts.producer}
+
+    @functools.cached_property
     def is_affine(self) -> bool:
         """Whether the losses' inputs are affine in the parameters."""
-        facts = self.match.facts
-        for node in {facts.producer[v] for v in facts.live & facts.trained if v in facts.producer}:
-            varying = [var in facts.trained for var in node.inputs]
+        for node in self.path:
+            varying = [var in self.match.facts.trained for var in node.inputs]
             bilinear = node.name in _BILINEAR and sum(varying) == 1
             if not (node.name in _LINEAR or bilinear or (node.name == "div" and not varying[1])):
                 return False

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from kfac_tags import _folx
 from kfac_tags.losses import Family, Loss, Normal
 
 
@@ -18,6 +19,11 @@ class _Tag(core.Primitive):
         mlir.register_lowering(self, lambda _, first, *__, **___: [first])
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = lambda ct, _, *rest, **__: [ct] + [None] * len(rest)
+
+    def mark(self, *operands: Any, **params: Any) -> Any:
+        """Binds the tag for a user's call."""
+        _folx.introduce(self)
+        return self.bind(*operands, **params)
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         return self.bind(*primals, **params), tangents[0]

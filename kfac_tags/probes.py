@@ -6,7 +6,7 @@ in the empirical mode, as far as the model fits the data.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array
 
 from kfac_tags.forward import Forward, weighted
 from kfac_tags.graph_matcher.facts import loss_inputs
-from kfac_tags.losses import Loss
+from kfac_tags.losses import Loss, Score
 from kfac_tags.model import Model
 
 Cotangents = list[tuple[Array, ...]]
@@ -53,6 +53,14 @@ def empirical(forward: Forward, key: Array) -> Cotangents:
         return weighted(loss, [sign * grad for grad in grads])
 
     return [cotangents(loss, tag.line) for loss, tag in zip(forward.losses, forward.model.tags)]
+
+
+def mean_scores(forward: Forward) -> Iterator[tuple[int, Cotangents]]:
+    """For each density that is to be centred: its number of samples, and unsigned cotangents."""
+    for chosen in forward.losses:
+        if chosen.family == Score(centre=True):
+            ones = ([jnp.full_like(a, f is chosen) for a in f.inputs] for f in forward.losses)
+            yield chosen.weight.size, list(map(weighted, forward.losses, ones))
 
 
 def _passes(parts: Parts | None) -> int:

@@ -20,7 +20,7 @@ MATCHED = "matched"  # the graph matcher's own tags, which it can always find ag
 def bind_layer(kind: kinds.LayerKind | str, **operands: ArrayLike | None) -> Array:
     """Tags the first of `operands`. Their names are their roles, and None is left out."""
     given = {role: jnp.asarray(a) for role, a in operands.items() if a is not None}
-    return layer_tag.bind(*given.values(), kind=kind, roles=tuple(given), maps=())
+    return layer_tag.mark(*given.values(), kind=kind, roles=tuple(given), maps=())
 
 
 def _mismatch(name: str, remedy: str, **operands: Any) -> ValueError:

@@ -1,5 +1,6 @@
 """The algebra of one factor: [group, n, n], or [group, n] if it is diagonal."""
 
+import functools
 import itertools
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array, lax
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
 PRECISION = lax.Precision.HIGHEST
 _STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
+_WHOLE = 300  # the widest matrix that is decomposed in one piece
 
 
 def _outer_sum(left: Array, right: Array) -> Array:
@@ -82,6 +84,24 @@ def transposed(factor: Array) -> Array:
     return factor if factor.ndim == 2 else factor.mT
 
 
+def _inverse_root(matrix: Array) -> Array:
+    """The inverse of the Cholesky factor, or NaN.
+
+    It is built by halves: matrix products run faster than the library's triangular solve.
+    """
+    groups, n, _ = matrix.shape
+    if n <= _WHOLE:
+        root = lax.linalg.cholesky(matrix, symmetrize_input=False)
+        eye = jnp.broadcast_to(jnp.eye(n, dtype=matrix.dtype), matrix.shape)
+        return jax.scipy.linalg.solve_triangular(root, eye, lower=True)
+    h, product = n // 2, functools.partial(jnp.matmul, precision=PRECISION)
+    first = _inverse_root(matrix[:, :h, :h])
+    below = product(matrix[:, h:, :h], first.mT)
+    second = _inverse_root(matrix[:, h:, h:] - product(below, below.mT))
+    corner = -product(second, product(below, first))
+    return jnp.block([[first, jnp.zeros((groups, h, n - h), matrix.dtype)], [corner, second]])
+
+
 def inverse(factor: Array, ridge: Array) -> Array:
     """The inverse of `factor + ridge * I`, for one ridge per group.
 
@@ -101,9 +121,8 @@ def inverse(factor: Array, ridge: Array) -> Array:
         tries, ridge, root = state
         ridge = jnp.where((tries > 0) & failed(root), jnp.maximum(10 * ridge, least), ridge)
         damped = factor + ridge[:, None, None] * eye
-        return tries + 1, ridge, lax.linalg.cholesky(damped, symmetrize_input=False)
+        return tries + 1, ridge, _inverse_root(damped)
 
     start = (jnp.zeros((), jnp.int32), jnp.where(empty, 1, ridge), jnp.zeros_like(factor))
     root = lax.while_loop(lambda s: failed(s[2]).any() & (s[0] < 12), attempt, start)[2]
-    half = jax.scipy.linalg.solve_triangular(root, jnp.broadcast_to(eye, root.shape), lower=True)
-    return scaled(gram(half.swapaxes(0, 1)), ~empty)
+    return scaled(gram(root.swapaxes(0, 1)), ~empty)

@@ -79,7 +79,8 @@ def estimate(state: EstimatorState) -> Curvature:
 
     return Curvature(
         {name: block(terms) for name, terms in state.blocks.items()},
-        {name: diagonal * per_value for name, diagonal in state.diagonals.items()},
+        # A centred diagonal is a difference, which noise can take below zero.
+        {name: jnp.maximum(sums * per_value, 0) for name, sums in state.diagonals.items()},
     )
 
 

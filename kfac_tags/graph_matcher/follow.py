@@ -57,7 +57,7 @@ class _Walk:
     def __init__(self, facts: Facts) -> None:
         self.facts, self.found = facts, Found()
         self.views = self.found.views
-        # Matrices of parameters that were mixed with the data without gaining rows. If such a
+        # Matrices of parameters that were mixed with other arrays without gaining rows. If such a
         # matrix goes on to act as a weight, then it was neither a scale nor an embedding.
         self.computed: dict[Var, list[Use]] = collections.defaultdict(list)
 
@@ -88,7 +88,7 @@ class _Walk:
                 self.computed[node.outputs[0]] += computed
             elif node.name in _PRODUCTS and live:
                 for use in computed:
-                    reason = f"the weight of the product at {node.line} is computed from the data"
+                    reason = f"the weight of the product at {node.line} is computed from it and other arrays"
                     self._refuse(use.node, use.view, reason)
 
     def _enter(self, node: Node) -> None:
@@ -132,7 +132,8 @@ class _Walk:
         self.found.uses.setdefault(node, []).append(use)
         if (use.diagonal and not use.view.repeats) or (use.one_hot and node.name != "dot_general"):
             kept = use.view.inner if use.diagonal else node.params["slice_sizes"]
-            if sum(n > 1 for n in kept) > 1:
+            from_weights = use.diagonal and node.outputs[0] not in self.facts.data
+            if from_weights or sum(n > 1 for n in kept) > 1:
                 self.computed[node.outputs[0]].append(use)
 
     def _leaves(self, var: Var) -> list[int]:

@@ -48,7 +48,11 @@ CASES = {
     "nonlinear": (lambda w, x: x @ jnp.tanh(w), "`tanh`"),
     "weight norm": (lambda w, x: x @ (w / jnp.linalg.norm(w, axis=0)), "`mul`"),
     "mask": (lambda w, x: x @ (w * np.tri(3)), "masked"),
-    "data": (lambda w, x: x @ (w * x[:3]), "computed from the data"),
+    "data": (lambda w, x: x @ (w * x[:3]), "and other arrays"),
+    "masked vector": (
+        lambda w, x: jnp.tile(x, 3) @ jnp.where(np.arange(9) > 2, w.ravel(), 0),
+        "and other arrays",
+    ),
     "overlap": (lambda w, x: x @ w[:, :2] * (x @ w[:, 1:]), "do not line up"),
     "also a shift": (lambda w, x: jnp.tanh(x @ w) + w[0], "do not line up"),
 }

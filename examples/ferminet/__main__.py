@@ -1,0 +1,119 @@
+"""Finds the ground-state energy of a molecule with a FermiNet."""
+
+import argparse
+import csv
+import itertools
+import math
+import pathlib
+import time
+
+import numpy as np
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from examples.ferminet import molecules, network, sampler, vmc
+
+COLUMNS = ("step", "seconds", "energy", "variance", "acceptance")
+
+
+def count(text: str) -> int:
+    if int(text) < 2:
+        raise argparse.ArgumentTypeError("must be at least 2")
+    return int(text)
+
+
+def arguments() -> tuple[argparse.Namespace, molecules.Molecule]:
+    parser = argparse.ArgumentParser(prog="python -m examples.ferminet", description=__doc__)
+    parser.add_argument(
+        "system", help=f"{', '.join(molecules.SYSTEMS)}, or an XYZ file in ångström"
+    )
+    parser.add_argument("--charge", type=int, default=0)
+    parser.add_argument("--spin", type=int, help="up minus down electrons (default: 0 or 1)")
+    parser.add_argument("--optimizer", choices=vmc.RATES, default="kfac")
+    parser.add_argument("--learning-rate", type=float, help=f"default: {vmc.RATES}")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=count, help="default: 1,500, or 4,000 above 2 electrons")
+    length.add_argument("--seconds", type=float, help="train for this long instead")
+    parser.add_argument("--walkers", type=count, default=512)
+    parser.add_argument("--samples", type=count, default=500, help="per walker, for the result")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--out", type=pathlib.Path, default="out", help="folder for the log and the plot"
+    )
+    args = parser.parse_args()
+    if args.learning_rate is not None and not 0 < args.learning_rate < math.inf:
+        parser.error("--learning-rate must be positive")
+    try:
+        return args, molecules.load(args.system, args.charge, args.spin)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+def smooth(values: np.ndarray) -> np.ndarray:
+    """The mean of the last tenth of the values so far."""
+    sums, ends = np.append(0, values.cumsum()), np.arange(1, len(values) + 1)
+    starts = ends * 9 // 10
+    return (sums[ends] - sums[starts]) / (ends - starts)
+
+
+def plot(log: np.ndarray, energy: float, reference: float | None, path: pathlib.Path) -> None:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(log[:, 0], log[:, 2], color="lightgrey", linewidth=0.5, label="each step")
+    axes.plot(log[:, 0], smooth(log[:, 2]), label="running mean")
+    axes.axhline(energy, color="tab:orange", label="frozen parameters")
+    if reference is not None:
+        axes.axhline(reference, color="black", linestyle=":", label="reference")
+    axes.set(xlabel="step", ylabel="energy (Ha)", ylim=(energy - 0.02, energy + 0.05))
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    args, molecule = arguments()
+    problem, started = vmc.Vmc(molecule), time.perf_counter()
+    steps = None if args.seconds else args.steps or (1500 if molecule.electrons <= 2 else 4000)
+    training = problem.train(
+        network.init(molecule, args.seed),
+        sampler.init(molecule, args.walkers, args.seed),
+        args.optimizer,
+        args.learning_rate or vmc.RATES[args.optimizer],
+    )
+    args.out.mkdir(parents=True, exist_ok=True)
+    name = args.out / f"{pathlib.Path(args.system).stem}-{args.optimizer}"
+    log = []
+    with (
+        open(f"{name}.csv", "w", newline="", buffering=1) as file,
+        tqdm(desc="train", total=steps, mininterval=1) as bar,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(COLUMNS)
+        for step in itertools.count(1):
+            params, walkers, energies = next(training)
+            seconds = round(time.perf_counter() - started, 3)
+            log.append((step, seconds, energies.mean(), energies.var(), float(walkers.acceptance)))
+            writer.writerow(log[-1])
+            bar.set_postfix_str(f"{np.mean([row[2] for row in log[-50:]]):.4f} Ha", refresh=False)
+            bar.update()
+            if step == steps or (args.seconds and seconds >= args.seconds):
+                break
+
+    samples = itertools.islice(problem.measure(params, walkers), args.samples)
+    energy, error = vmc.mean_and_error(
+        np.stack(list(tqdm(samples, "measure", args.samples, mininterval=1)))
+    )
+    if not math.isfinite(energy):
+        raise SystemExit(
+            f"The energy is not finite. See {name}.csv, and try a lower --learning-rate."
+        )
+    plot(np.array(log), energy, molecule.reference, pathlib.Path(f"{name}.png"))
+    print(f"trained for {step} steps in {seconds:.0f} s; wrote {name}.csv and {name}.png")
+    if molecule.reference is not None:
+        print(
+            f"{1e3 * (energy - molecule.reference):+.2f} mHa from the reference, {molecule.reference} Ha"
+        )
+    print(f"energy {energy:.6f} +- {error:.6f} Ha")
+
+
+if __name__ == "__main__":
+    main()

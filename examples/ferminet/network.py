@@ -1,0 +1,105 @@
+"""The wavefunction, in plain JAX. It holds no tag: the library finds its layers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from examples.ferminet.molecules import Molecule
+
+Params = Any
+
+
+def _spins(molecule: Molecule) -> list[slice]:
+    """The electrons of each spin that occurs."""
+    both = [slice(0, molecule.up), slice(molecule.up, molecule.electrons)]
+    return both if molecule.down else both[:1]
+
+
+def init(
+    molecule: Molecule,
+    seed: int,
+    layers: int = 3,
+    one: int = 32,
+    two: int = 8,
+    determinants: int = 4,
+) -> Params:
+    """Parameters, for streams of widths `one` and `two`."""
+    rng, atoms, spins = np.random.default_rng(seed), len(molecule.charges), _spins(molecule)
+
+    def dense(inputs: int, outputs: int, gain: float = 1.0) -> Params:
+        return {
+            "w": gain * rng.normal(size=(inputs, outputs)) / inputs**0.5,
+            "b": rng.normal(size=outputs),
+        }
+
+    def orbitals(count: int) -> Params:
+        # In place of pretraining, the orbitals start as shells: each is broad on every nucleus
+        # but the first, which is about as tight as a 1s orbital.
+        shell = np.tile(np.arange(count), determinants)
+        decay = np.maximum(molecule.charges[:, None] / (1 + 3 * shell), 0.8)
+        weight = np.where(shell == 0, molecule.charges[:, None] / molecule.charges.max(), 1.0) ** 3
+        linear = dense(one, count * determinants, 0.3) | {"b": np.ones(count * determinants)}
+        return {"linear": linear, "decay": decay, "weight": weight}
+
+    ones, twos = [4 * atoms] + [one] * (layers - 1), [4] + [two] * (layers - 1)
+    params = {
+        "one": [dense(a + len(spins) * (a + b), one) for a, b in zip(ones, twos)],
+        "two": [dense(b, two) for b in twos[:-1]],
+        "orbitals": [orbitals(spin.stop - spin.start) for spin in spins],
+        "cusp": np.ones(1),
+    }
+    return jax.tree.map(lambda a: jnp.asarray(a, float), params)
+
+
+def _layer(layer: Params, inputs: Array, before: Array) -> Array:
+    after = jnp.tanh(inputs @ layer["w"] + layer["b"])
+    return (before + after) / 2**0.5 if before.shape == after.shape else after
+
+
+def _determinants(matrices: Array) -> Array:
+    """[determinant, n, n] -> [determinant]. Closed forms are much faster than a decomposition."""
+    if matrices.shape[-1] == 1:
+        return matrices[:, 0, 0]
+    if matrices.shape[-1] == 2:
+        return matrices[:, 0, 0] * matrices[:, 1, 1] - matrices[:, 0, 1] * matrices[:, 1, 0]
+    sign, log = jnp.linalg.slogdet(matrices)
+    return sign * jnp.exp(log)
+
+
+def signed_log_psi(molecule: Molecule, params: Params, electrons: Array) -> tuple[Array, Array]:
+    """The sign of ψ and log |ψ|, for one configuration [electron, 3]."""
+    n, spins = molecule.electrons, _spins(molecule)
+    to_nuclei = electrons[:, None] - molecule.nuclei  # [electron, atom, 3]
+    to_others = electrons[:, None] - electrons  # [electron, electron, 3]
+    r_nuclei = jnp.sqrt((to_nuclei**2).sum(-1, keepdims=True))
+    # A norm has no derivative at zero, so an electron's distance from itself is masked.
+    itself = np.eye(n, dtype=np.float32)[..., None]
+    r_others = jnp.sqrt((to_others**2).sum(-1, keepdims=True) + itself) * (1 - itself)
+
+    one = jnp.concatenate([to_nuclei, r_nuclei], -1).reshape(n, -1)
+    two = jnp.concatenate([to_others, r_others], -1)
+    for i, layer in enumerate(params["one"]):
+        shared = [jnp.broadcast_to(one[spin].mean(0), one.shape) for spin in spins]
+        paired = [two[:, spin].mean(1) for spin in spins]
+        one = _layer(layer, jnp.concatenate([one, *shared, *paired], -1), one)
+        if i < len(params["two"]):
+            two = _layer(params["two"][i], two, two)
+
+    products, log_scale = jnp.ones(()), jnp.zeros(())
+    for spin, orbital in zip(spins, params["orbitals"]):
+        envelope = (orbital["weight"] * jnp.exp(-jnp.abs(orbital["decay"] * r_nuclei[spin]))).sum(1)
+        values = (one[spin] @ orbital["linear"]["w"] + orbital["linear"]["b"]) * envelope
+        # Each electron's row is brought to length 1, so that no determinant underflows.
+        lengths = jnp.sqrt((values**2).sum(-1, keepdims=True))
+        matrices = (values / lengths).reshape(len(values), -1, len(values)).swapaxes(0, 1)
+        products, log_scale = products * _determinants(matrices), log_scale + jnp.log(lengths).sum()
+
+    # Kato's cusp where two electrons meet: slope 1/4 for equal spins, and 1/2 for opposite ones.
+    is_up = np.arange(n) < molecule.up
+    slopes = np.triu(np.where(is_up[:, None] == is_up, 0.25, 0.5), 1)[..., None]
+    jastrow = (slopes * r_others / (1 + jnp.abs(params["cusp"] * r_others))).sum()
+    psi = products.sum()
+    return jnp.sign(psi), jnp.log(jnp.abs(psi)) + log_scale + jastrow

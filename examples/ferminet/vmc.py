@@ -1,0 +1,113 @@
+"""Variational Monte Carlo: minimises the energy, and then measures it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import kfac_tags as kt
+from examples.ferminet import hamiltonian, network, sampler
+from examples.ferminet.molecules import Molecule
+from examples.ferminet.network import Params
+from examples.ferminet.sampler import Walkers
+
+MOVES = 6  # between two samples
+BURN_IN = 50  # samples
+RATES = {"kfac": 0.1, "adam": 0.01}
+HALF_RATE_AFTER = 500  # steps
+
+
+def clip(energies: Array) -> Array:
+    """Local energies within 5 mean absolute deviations of their median, less their mean."""
+    centre = jnp.nanmedian(energies)
+    energies = jnp.where(jnp.isfinite(energies), energies, centre)
+    width = 5 * jnp.abs(energies - centre).mean()
+    clipped = jnp.clip(energies, centre - width, centre + width)
+    return clipped - clipped.mean()
+
+
+class Vmc:
+    def __init__(self, molecule: Molecule) -> None:
+        self.molecule = molecule
+        self.sample = jax.jit(self._sample)
+
+    def log_psi(self, params: Params, electrons: Array) -> Array:
+        return network.signed_log_psi(self.molecule, params, electrons)[1]
+
+    def loss(self, params: Params, batch: tuple[Array, Array]) -> Array:
+        """Its gradient is the energy's, and its curvature is the Fisher matrix of |ψ|²."""
+        electrons, energies = batch
+        log_p = kt.log_density(2 * jax.vmap(self.log_psi, (None, 0))(params, electrons))
+        return (clip(energies) * log_p).mean()
+
+    def _sample(self, params: Params, walkers: Walkers) -> tuple[Walkers, Array]:
+        """New walkers, and their local energies."""
+        log_psi = functools.partial(self.log_psi, params)
+        walkers = sampler.move(self.molecule, log_psi, walkers, MOVES)
+        energy = functools.partial(hamiltonian.local_energy, self.molecule, log_psi)
+        return walkers, jax.vmap(energy)(walkers.electrons)
+
+    def _burn_in(self, params: Params, walkers: Walkers) -> tuple[Walkers, Array]:
+        for _ in range(BURN_IN):
+            walkers, energies = self.sample(params, sampler.adapt(walkers))
+        return walkers, energies
+
+    def _optimizer(
+        self, name: str, rate: float, params: Params, batch: Any
+    ) -> tuple[Callable[..., Any], Any]:
+        def schedule(step: Any) -> Any:
+            return rate / (1 + step / HALF_RATE_AFTER)
+
+        if name == "kfac":
+            opt = kt.Optimizer(
+                self.loss,
+                learning_rate=schedule,
+                damping=1e-3,
+                norm_constraint=2e-3,
+                curvature_period=1,
+                inverse_period=1,
+                decay=0.95,
+            )
+            return opt.step, opt.init(params, batch, key=jax.random.key(0))
+        tx = optax.adam(schedule)
+
+        @jax.jit
+        def step(params: Params, state: Any, batch: Any) -> Any:
+            updates, state = tx.update(jax.grad(self.loss)(params, batch), state)
+            return optax.apply_updates(params, updates), state
+
+        return step, tx.init(params)
+
+    def train(
+        self, params: Params, walkers: Walkers, optimizer: str, rate: float
+    ) -> Iterator[tuple[Params, Walkers, np.ndarray]]:
+        """Yields the parameters, the walkers and their local energies after each step."""
+        walkers, energies = self._burn_in(params, walkers)
+        step, state = self._optimizer(optimizer, rate, params, (walkers.electrons, energies))
+        while True:
+            params, state, *_ = step(params, state, (walkers.electrons, energies))
+            walkers, energies = self.sample(params, sampler.adapt(walkers))
+            yield params, walkers, np.asarray(energies)
+
+    def measure(self, params: Params, walkers: Walkers) -> Iterator[np.ndarray]:
+        """Yields local energies that are not clipped, with frozen parameters and step width."""
+        walkers, _ = self._burn_in(params, walkers)
+        while True:
+            walkers, energies = self.sample(params, walkers)
+            yield np.asarray(energies, np.float64)
+
+
+def mean_and_error(energies: np.ndarray) -> tuple[float, float]:
+    """The mean of [sample, walker] energies, and its standard error.
+
+    A walker's samples are correlated, but the walkers are independent. So the scatter of their
+    means holds all of the autocorrelation.
+    """
+    means = energies.mean(0)
+    return float(means.mean()), float(means.std(ddof=1) / math.sqrt(len(means)))

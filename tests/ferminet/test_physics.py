@@ -1,0 +1,107 @@
+import functools
+import itertools
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import kfac_tags as kt
+from examples.ferminet import hamiltonian, molecules, network, sampler, vmc
+from tests.reference import assert_close, indices, normal
+
+
+def small(molecule):
+    return network.init(molecule, 0, layers=2, one=3, two=2, determinants=2)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("name", "charge"), [("LiH", 0), ("Be", -1)])
+def test_exchanging_electrons_of_one_spin_flips_the_sign(name, charge):
+    molecule = molecules.load(name, charge)
+    psi = jax.jit(functools.partial(network.signed_log_psi, molecule, small(molecule)))
+    electrons = np.asarray(normal(molecule.electrons, 3))
+    sign, log = psi(electrons)
+    for i, j in itertools.combinations(range(molecule.electrons), 2):
+        swapped = electrons.copy()
+        swapped[[i, j]] = electrons[[j, i]]
+        if (i < molecule.up) == (j < molecule.up):
+            assert_close(psi(swapped), (-sign, log))
+
+
+@pytest.mark.usefixtures("x64")
+def test_local_energy_of_hydrogen_is_minus_one_half_everywhere():
+    energy = functools.partial(
+        hamiltonian.local_energy, molecules.load("H"), lambda r: -jnp.linalg.norm(r)
+    )
+    assert_close(jax.vmap(energy)(normal(10, 1, 3)), np.full(10, -0.5))
+
+
+@pytest.mark.usefixtures("x64")
+def test_local_energy_equals_that_from_the_hessian():
+    molecule, r = molecules.load("LiH"), np.asarray(normal(4, 3))
+    log_psi = functools.partial(vmc.Vmc(molecule).log_psi, small(molecule))
+    hessian = jax.jit(jax.hessian(lambda r: jnp.exp(log_psi(r))))(r).reshape(12, 12)
+    particles = [*zip([-1] * 4, r), *zip(molecule.charges, molecule.nuclei)]
+    coulomb = sum(
+        p * q / np.linalg.norm(a - b) for (p, a), (q, b) in itertools.combinations(particles, 2)
+    )
+    found = jax.jit(functools.partial(hamiltonian.local_energy, molecule, log_psi))(r)
+    assert_close(found, coulomb - np.trace(hessian) / 2 / np.exp(log_psi(r)), 1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+def test_curvature_equals_the_scores_where_no_layer_is_shared():
+    """In helium each spin has one electron, so for one walker its orbitals are exact."""
+    problem = vmc.Vmc(molecules.load("He"))
+    params, walker = small(problem.molecule), normal(1, 2, 3)
+    found = np.asarray(
+        kt.kfac(problem.loss, params, [(walker, jnp.ones(1))], strict=True).to_dense()
+    )
+    score = 2 * np.asarray(ravel_pytree(jax.jit(jax.grad(problem.log_psi))(params, walker[0]))[0])
+    for orbital in indices(params)["orbitals"]:
+        at = np.append(orbital["linear"]["w"], orbital["linear"]["b"])
+        assert_close(found[np.ix_(at, at)], np.outer(score[at], score[at]))
+        at = np.append(orbital["decay"], orbital["weight"])
+        assert_close(found[at, at], score[at] ** 2)
+
+
+def test_sampler_draws_from_the_square_of_the_wavefunction():
+    hydrogen = molecules.load("H")
+    move = jax.jit(
+        lambda w: sampler.move(hydrogen, lambda r: -jnp.linalg.norm(r), sampler.adapt(w), 10)
+    )
+    walkers = sampler.init(hydrogen, 4000, 0)
+    for _ in range(60):
+        walkers = move(walkers)
+    radii = np.linalg.norm(walkers.electrons, axis=-1)
+    assert radii.mean() == pytest.approx(1.5, abs=0.05)
+    assert (1 / radii).mean() == pytest.approx(1, abs=0.06)
+    assert walkers.acceptance == pytest.approx(0.4, abs=0.03)
+
+
+def test_error_bar_allows_for_autocorrelation():
+    """Each value is repeated ten times, so only a tenth of them count."""
+    energies = np.repeat(np.random.default_rng(0).normal(size=(20, 500)), 10, axis=0)
+    assert vmc.mean_and_error(energies)[1] == pytest.approx(0.01, rel=0.1)
+
+
+def test_program_finds_the_energy_of_hydrogen(tmp_path):
+    command = [sys.executable, "-m", "examples.ferminet", "H", "--out", tmp_path]
+    command += ["--steps", "200", "--walkers", "128", "--samples", "20"]
+    root = pathlib.Path(__file__).parents[2]
+    printed = subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, cwd=root
+    ).stdout
+    energy, error = map(
+        float, re.fullmatch(r"energy (\S+) \+- (\S+) Ha", printed.splitlines()[-1]).groups()
+    )
+    assert energy == pytest.approx(-0.5, abs=2e-3)
+    assert 0 < error < 1e-3
+    assert len((tmp_path / "H-kfac.csv").read_text().splitlines()) == 201
+    assert (tmp_path / "H-kfac.png").read_bytes().startswith(b"\x89PNG")
