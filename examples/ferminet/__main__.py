@@ -32,10 +32,10 @@ def arguments() -> tuple[argparse.Namespace, molecules.Molecule]:
     parser.add_argument("--optimizer", choices=vmc.RATES, default="kfac")
     parser.add_argument("--learning-rate", type=float, help=f"default: {vmc.RATES}")
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=count, help="default: 1,500, or 4,000 above 2 electrons")
+    length.add_argument("--steps", type=count, help="default: 1,000, or 2,000 above 2 electrons")
     length.add_argument("--seconds", type=float, help="train for this long instead")
     parser.add_argument("--walkers", type=count, default=512)
-    parser.add_argument("--samples", type=count, default=500, help="per walker, for the result")
+    parser.add_argument("--samples", type=count, default=300, help="per walker, for the result")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--out", type=pathlib.Path, default="out", help="folder for the log and the plot"
@@ -72,7 +72,7 @@ def plot(log: np.ndarray, energy: float, reference: float | None, path: pathlib.
 def main() -> None:
     args, molecule = arguments()
     problem, started = vmc.Vmc(molecule), time.perf_counter()
-    steps = None if args.seconds else args.steps or (1500 if molecule.electrons <= 2 else 4000)
+    steps = None if args.seconds else args.steps or (1000 if molecule.electrons <= 2 else 2000)
     training = problem.train(
         network.init(molecule, args.seed),
         sampler.init(molecule, args.walkers, args.seed),
