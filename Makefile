@@ -9,7 +9,7 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/autoencoder.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

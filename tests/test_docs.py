@@ -36,11 +36,16 @@ def test_tuning():
     assert (run_page("docs/tuning.md")["updates"] > 0).all()
 
 
+def test_wavefunctions():
+    assert run_page("docs/wavefunctions.md")["params"]["w"][0, 0] > 0
+
+
 def test_api_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in kt.__all__ if not re.search(rf"\b{name}\b", text)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["autoencoder.py"], ["transformer.py", "--blocks", "1"]])
 def test_example_runs(command, tmp_path):
     script, plot = ROOT / "examples" / command[0], tmp_path / "plot.png"

@@ -28,6 +28,7 @@ def trainer(problem, batch_size):
     return jax.jit(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", PROBLEMS)
 @pytest.mark.parametrize("batch_size", [16, models.SIZE])
 def test_defaults_train_at_any_scale(problem, batch_size):

@@ -91,6 +91,7 @@ def test_error_bar_allows_for_autocorrelation():
     assert vmc.mean_and_error(energies)[1] == pytest.approx(0.01, rel=0.1)
 
 
+@pytest.mark.slow
 def test_program_finds_the_energy_of_hydrogen(tmp_path):
     command = [sys.executable, "-m", "examples.ferminet", "H", "--out", tmp_path]
     command += ["--steps", "200", "--walkers", "128", "--samples", "20"]
