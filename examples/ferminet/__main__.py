@@ -109,9 +109,8 @@ def main() -> None:
     plot(np.array(log), energy, molecule.reference, pathlib.Path(f"{name}.png"))
     print(f"trained for {step} steps in {seconds:.0f} s; wrote {name}.csv and {name}.png")
     if molecule.reference is not None:
-        print(
-            f"{1e3 * (energy - molecule.reference):+.2f} mHa from the reference, {molecule.reference} Ha"
-        )
+        gap = 1e3 * (energy - molecule.reference)
+        print(f"{gap:+.2f} mHa from the reference, {molecule.reference} Ha")
     print(f"energy {energy:.6f} +- {error:.6f} Ha")
 
 

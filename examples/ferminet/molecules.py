@@ -10,7 +10,8 @@ import re
 import numpy as np
 
 BOHR_PER_ANGSTROM = 1.8897261246
-ELEMENTS = "H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr"
+ELEMENTS = """H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar
+K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr"""
 NUMBERS = {symbol.lower(): number for number, symbol in enumerate(ELEMENTS.split(), 1)}
 
 Atom = tuple[int, tuple[float, ...]]  # nuclear charge and position

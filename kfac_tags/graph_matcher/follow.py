@@ -88,7 +88,7 @@ class _Walk:
                 self.computed[node.outputs[0]] += computed
             elif node.name in _PRODUCTS and live:
                 for use in computed:
-                    reason = f"the weight of the product at {node.line} is computed from it and other arrays"
+                    reason = f"the weight at {node.line} is computed from it and other arrays"
                     self._refuse(use.node, use.view, reason)
 
     def _enter(self, node: Node) -> None:

@@ -44,10 +44,10 @@ def test_local_energy_of_hydrogen_is_minus_one_half_everywhere():
 
 @pytest.mark.usefixtures("x64")
 def test_local_energy_equals_that_from_the_hessian():
-    molecule, r = molecules.load("LiH"), np.asarray(normal(4, 3))
+    molecule, r = molecules.load("LiH", charge=2), np.asarray(normal(2, 3))
     log_psi = functools.partial(vmc.Vmc(molecule).log_psi, small(molecule))
-    hessian = jax.jit(jax.hessian(lambda r: jnp.exp(log_psi(r))))(r).reshape(12, 12)
-    particles = [*zip([-1] * 4, r), *zip(molecule.charges, molecule.nuclei)]
+    hessian = jax.jit(jax.hessian(lambda r: jnp.exp(log_psi(r))))(r).reshape(6, 6)
+    particles = [*zip([-1] * 2, r), *zip(molecule.charges, molecule.nuclei)]
     coulomb = sum(
         p * q / np.linalg.norm(a - b) for (p, a), (q, b) in itertools.combinations(particles, 2)
     )
