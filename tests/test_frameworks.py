@@ -168,6 +168,7 @@ def haiku(kind, x):
     return *jax.jit(model.init)(KEY, x), model.apply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mlp", "convnet", "attention", "recurrent"])
 @pytest.mark.parametrize("build", [linen, flax_nnx, equinox, haiku])
 def test_model_has_no_fallback_and_trains(build, kind):
