@@ -1,27 +1,34 @@
-"""Sweeps Adam's learning rate on the autoencoder, under the schedule of the demo."""
+"""Sweeps the learning rates of the baselines, over a fixed number of steps."""
 
 import argparse
 
-import optax
+from benchmarks.tasks import TASKS, Task
+from examples import race
 
-from examples import autoencoder, data, models, race
+
+def final(task: Task, trainer: race.Trainer, size: int, steps: int, seed: int = 0) -> float:
+    """The task's measure after `steps` steps."""
+    (init, step), params, batches = trainer, task.init(seed), task.batches(size, seed)
+    state = init(params, next(batches))
+    for i in range(steps):
+        params, state = step(params, state, next(batches), i / steps)
+    return task.measure(params)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rates", type=float, nargs="+")
-    parser.add_argument("--seconds", type=float, default=135)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("--only", help="the name of one baseline")
+    parser.add_argument("--rates", type=float, nargs="+")
     args = parser.parse_args()
 
-    x, _ = data.digits()
-    for rate in args.rates:
-        trainer = race.scheduled(autoencoder.loss, optax.adam(rate))
-        batches = (x[rows] for rows in data.shuffled(len(x), autoencoder.ADAM_BATCH))
-        params = models.init_autoencoder(0)
-        run = race.train(
-            "Adam", trainer, params, batches, args.seconds, lambda p: autoencoder.error(p, x), 1
-        )
-        print(f"rate {rate:g}: {run.values[-1]:.3f} after {run.steps[-1]} steps", flush=True)
+    task = TASKS[args.task]()
+    for name in [args.only] if args.only else task.baselines:
+        baseline = task.baselines[name]
+        for rate in args.rates or baseline.sweep:
+            trainer = race.scheduled(task.loss, baseline.make(rate))
+            value = final(task, trainer, baseline.batch, baseline.steps)
+            print(f"| {args.task} | {name} | {rate:g} | {value:.3f} |", flush=True)
 
 
 if __name__ == "__main__":
