@@ -1,98 +1,71 @@
-"""The time of a K-FAC step beside Adam's, with fixed settings, on the same weights and batch."""
+"""The time and memory of a K-FAC step with fixed settings, beside Adam's and kfac-jax's."""
 
 import argparse
+import contextlib
+import os
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-import optax
 
 import kfac_tags as kt
 from benchmarks import workloads
-from benchmarks.workloads import Workload
+from benchmarks.contestant import LAP, started
 
-LAP = 5  # steps, which is also the period of the inverses
-Step = Callable[[Any, Any], Any]
-
-
-def adam(work: Workload) -> tuple[Step, Any]:
-    tx = optax.adam(1e-4)
-
-    @jax.jit
-    def step(params: Any, state: Any, batch: Any) -> Any:
-        updates, state = tx.update(jax.grad(work.loss)(params, batch), state)
-        return optax.apply_updates(params, updates), state
-
-    return lambda params, state: step(params, state, work.batch), jax.jit(tx.init)(work.params)
+SQUARE = 2048
 
 
-def kfac(work: Workload) -> tuple[Step, Any]:
-    opt = kt.Optimizer(
-        work.loss,
-        learning_rate=1e-4,
-        momentum=0.9,
-        damping=1e-2,
-        curvature_period=1,
-        inverse_period=LAP,
-    )
-    state = opt.init(work.params, work.batch, key=jax.random.key(0))
-    return lambda params, state: opt.step(params, state, work.batch)[:2], state
+def alternate(laps: int, contestants: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """The median of each contestant's laps, without the first."""
+    times = [{name: lap() for name, lap in contestants.items()} for _ in range(laps + 1)]
+    return {name: statistics.median(lap[name] for lap in times[1:]) for name in contestants}
 
 
-class Contestant:
-    """Takes its first step when it is made, and then one lap at each call."""
+def floor(work: workloads.Workload) -> Callable[[], float]:
+    """Times one large product, and gives the seconds that a step's FLOPs take at its rate."""
+    costs, square = kt.explain(work.loss(kt), work.params, work.batch).costs, jnp.eye(SQUARE)
+    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
 
-    def __init__(self, make: Callable[[Workload], tuple[Step, Any]], work: Workload) -> None:
+    def lap() -> float:
         start = time.perf_counter()
-        self.step, state = make(work)
-        self.carry = jax.block_until_ready(self.step(work.params, state))
-        self.first = time.perf_counter() - start
+        product(square).block_until_ready()
+        each = (time.perf_counter() - start) / (2 * SQUARE**3)
+        return each * (costs.step_flops + costs.inverse_flops / LAP)
 
-    def __call__(self) -> None:
-        for _ in range(LAP):
-            self.carry = jax.block_until_ready(self.step(*self.carry))
+    return lap
 
 
-def alternate(laps: int, *contestants: Callable[[], Any]) -> list[float]:
-    """The median seconds of each contestant's laps, without the first."""
-    times: list[list[float]] = [[] for _ in contestants]
-    for _ in range(laps + 1):
-        for contestant, taken in zip(contestants, times):
-            start = time.perf_counter()
-            contestant()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[1:]) for taken in times]
+def compare(name: str, laps: int, peer: str | None) -> None:
+    entries = {"Adam": started("adam", name=name), "kfac_tags": started("ours", name=name)}
+    # On a CPU, kfac-jax takes minutes for each step of the convnet.
+    if peer and (name != "convnet" or jax.default_backend() != "cpu"):
+        entries["Adam, kfac-jax's JAX"] = started("adam", peer, name=name)
+        entries["kfac-jax"] = started("peer", peer, name=name)
+    with contextlib.ExitStack() as stack:
+        contestants = {label: stack.enter_context(entry) for label, entry in entries.items()}
+        times = alternate(laps, {**contestants, "floor": floor(workloads.make(name))})
+    for label, seconds in times.items():
+        base = times["Adam, kfac-jax's JAX" if "kfac-jax" in label else "Adam"]
+        found = contestants.get(label)
+        rest = f"{found.first:.1f} s | {found.peak_bytes / 2**20:.0f} MiB" if found else " | "
+        print(f"| {name} | {label} | {1e3 * seconds:.0f} ms | {seconds / base:.2f} | {rest} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=workloads.NAMES)
     parser.add_argument("--laps", type=int, default=7)
+    parser.add_argument("--peer", help="a Python that has kfac-jax")
     args = parser.parse_args()
 
-    square, product = (
-        jnp.ones((2048, 2048)),
-        jax.jit(lambda a: jnp.matmul(a, a, precision="highest")),
-    )
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print("| Workload | Adam | K-FAC | In Adam steps | Floor | First step (Adam's) |")
+    print("| Workload | Optimizer | Step | In Adam steps | First step | Peak memory |")
     print("|---|---|---|---|---|---|")
     for name in [args.only] if args.only else workloads.NAMES:
-        work = workloads.make(name)
-        plain, ours = Contestant(adam, work), Contestant(kfac, work)
-        base, lap, matmul = alternate(
-            args.laps, plain, ours, lambda: product(square).block_until_ready()
-        )
-        costs = kt.explain(*work).costs
-        floor = (LAP * costs.step_flops + costs.inverse_flops) * matmul / (2 * len(square) ** 3)
-        print(
-            f"| {name} | {1e3 * base / LAP:.0f} ms | {1e3 * lap / LAP:.0f} ms | {lap / base:.2f} "
-            f"| {floor / base:.2f} | {ours.first:.1f} s ({plain.first:.1f} s) |",
-            flush=True,
-        )
+        compare(name, args.laps, args.peer)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks.workloads import convnet_loss
+import kfac_tags as kt
 from examples import autoencoder, data, models, race, transformer
 
 
@@ -92,7 +92,7 @@ def _convnet() -> Task:
         return float(100 * (logits(params, x[4000:]).argmax(-1) != labels[4000:]).mean())
 
     return Task(
-        convnet_loss,
+        lambda params, b: kt.softmax_cross_entropy(models.convnet(params, b[0]), b[1]).mean(),
         lambda seed: models.init_convnet(seed, (1, 32, 64, 64, 128)),
         lambda size, seed: ((x[rows], labels[rows]) for rows in data.shuffled(4000, size, seed)),
         mistakes,

@@ -1,4 +1,4 @@
-"""The three workloads that steps are timed on."""
+"""The three workloads that steps are timed on. A peer's environment imports this too."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,32 +6,45 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-import kfac_tags as kt
-from examples import autoencoder, models, transformer
+from examples import models
+
+NAMES = ("autoencoder", "convnet", "transformer")
 
 
 class Workload(NamedTuple):
-    loss: Callable[[Any, Any], jax.Array]
+    model: Callable[[Any, Any], jax.Array]
     params: Any
-    batch: Any
+    batch: tuple[Any, Any]  # inputs and targets
+
+    @property
+    def has_classes(self) -> bool:
+        return self.model is not models.autoencoder
+
+    def loss(self, library: Any) -> Callable[[Any, Any], jax.Array]:
+        """The loss, made with `library.softmax_cross_entropy` or `sigmoid_cross_entropy`."""
+
+        def loss(params: Any, batch: Any) -> jax.Array:
+            logits = self.model(params, batch[0])
+            if self.has_classes:
+                return library.softmax_cross_entropy(logits, batch[1]).mean()
+            return library.sigmoid_cross_entropy(logits, batch[1]).sum(-1).mean()
+
+        return loss
 
 
-def convnet_loss(params: Any, batch: Any) -> jax.Array:
-    return kt.softmax_cross_entropy(models.convnet(params, batch[0]), batch[1]).mean()
+def make(name: str, blocks: int = 4, scale: int = 1) -> Workload:
+    """Random data serves: the time of a step does not depend on the values.
 
-
-def make(name: str) -> Workload:
-    """Random data serves: the time of a step does not depend on the values."""
+    `blocks` is the transformer's depth, and `scale` multiplies the batch.
+    """
     rng = np.random.default_rng(0)
-    batch: Any
     if name == "autoencoder":
-        batch = rng.random((1024, 784), np.float32)
-        return Workload(autoencoder.loss, models.init_autoencoder(0), jax.device_put(batch))
+        x = rng.random((1024 * scale, 784), np.float32)
+        return Workload(models.autoencoder, models.init_autoencoder(0), jax.device_put((x, x)))
     if name == "convnet":
-        batch = rng.random((128, 32, 32, 3), np.float32), rng.integers(10, size=128)
-        return Workload(convnet_loss, models.init_convnet(0), jax.device_put(batch))
-    batch = rng.integers(256, size=(32, 65))
-    return Workload(transformer.loss, models.init_transformer(0), jax.device_put(batch))
-
-
-NAMES = ("autoencoder", "convnet", "transformer")
+        x = rng.random((128 * scale, 32, 32, 3), np.float32)
+        batch = jax.device_put((x, rng.integers(10, size=len(x))))
+        return Workload(models.convnet, models.init_convnet(0), batch)
+    tokens = rng.integers(256, size=(32 * scale, 65))
+    batch = jax.device_put((tokens[:, :-1], tokens[:, 1:]))
+    return Workload(models.transformer, models.init_transformer(0, blocks), batch)

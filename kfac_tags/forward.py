@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags.blocks.factors import total
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.losses import Loss
 from kfac_tags.model import Model
@@ -153,7 +154,7 @@ class Forward:
 def dot(a: Leaves, b: Leaves) -> Array:
     """The inner product, in at least float32."""
     terms = (jnp.promote_types(a[i].dtype, jnp.float32).type(1) * a[i] * b[i] for i in a)
-    return jnp.asarray(sum(term.sum() for term in terms))
+    return total(term.sum() for term in terms)
 
 
 def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:

@@ -147,7 +147,12 @@ class Conv(LayerKind):
     def groups(self) -> int:
         return self.feature_groups * self.batch_groups
 
-    def inputs(self, x: Array) -> Array:
+    def reach(self, axis: int) -> int:
+        """How far the window extends along a spatial axis."""
+        return (self.window[axis] - 1) * self.window_dilation[axis] + 1
+
+    def padded(self, x: Array) -> Array:
+        """The input as [batch, *space, group, feature], dilated and padded."""
         batch, feature, *space = self.numbers.lhs_spec
         x = x.transpose(batch, *space, feature)
         if self.batch_groups > 1:
@@ -155,15 +160,21 @@ class Conv(LayerKind):
         else:
             x = x.reshape(*x.shape[:-1], self.feature_groups, -1)
         pads = [(*pad, gap - 1) for pad, gap in zip(self.padding, self.input_dilation)]
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0), (0, 0, 0)])
+        return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0), (0, 0, 0)])
+
+    def patches(self, x: Array) -> Array:
+        """The patches of a padded input."""
         # Slices, not `conv_general_dilated_patches`, which is a slow grouped convolution.
-        for i in reversed(range(len(space))):
+        for i in reversed(range(len(self.window))):
             gap, stride = self.window_dilation[i], self.strides[i]
             span = x.shape[i + 1] - (self.window[i] - 1) * gap
             starts = range(0, self.window[i] * gap, gap)
             shifted = [lax.slice_in_dim(x, s, s + span, stride, axis=i + 1) for s in starts]
             x = jnp.concatenate(shifted, axis=-1)
         return x
+
+    def inputs(self, x: Array) -> Array:
+        return self.patches(self.padded(x))
 
     def outputs(self, y: Any) -> Any:
         batch, feature, *space = self.numbers.out_spec

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags import kinds, probes
-from kfac_tags.blocks import factors
+from kfac_tags.blocks import factors, patches
 from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
 from kfac_tags.forward import Forward
@@ -179,9 +179,19 @@ class _Meter:
         self, term: list[Use], group: Group, masks: dict[Use, Array], diagonal: bool, size: int
     ) -> tuple[Array, Array]:
         dtype = self.layout.dtype
-        counted = [use for use in term if _is_lookup(use) and use not in self.examples]
-        sums = [self._counts(use, group, masks[use], size) for use in counted]
-        if rest := [use for use in term if use not in counted]:
+        sums, rest = [], []
+        for use in term:
+            assert use.x is not None
+            x, expands = self.forward.values[use.x], use not in self.examples
+            plain = expands and not diagonal and group.slopes[use][0] is None
+            if expands and _is_lookup(use):
+                sums.append(self._counts(use, group, masks[use], size))
+            elif plain and patches.is_suited(use.kind, x.shape, masks[use]):
+                x = x.astype(dtype)
+                sums.append(patches.input_factor(use.kind, x, masks[use], group.has_bias))
+            else:
+                rest.append(use)
+        if rest:
             sums.append(factors.gram(self._input_rows(rest, group, masks, size), diagonal))
         count = (self._pool({use: masks[use].astype(dtype) for use in term}) > 0).sum(0)
         return functools.reduce(operator.add, sums), count.astype(dtype)

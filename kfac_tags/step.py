@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from kfac_tags import quadratic, tuning
 from kfac_tags.blocks import statistics
+from kfac_tags.blocks.factors import total
 from kfac_tags.errors import describe
 from kfac_tags.forward import Forward, Leaves, dot
 from kfac_tags.model import Model
@@ -130,7 +131,7 @@ class Step:
             if self.settings.damping is None:
                 tuned = self._adapt(tuned, count, model, chosen, moved)
 
-        healthy &= jnp.isfinite(size + used + momentum + sum(tuned))
+        healthy &= jnp.isfinite(total([size, used, momentum, *tuned]))
         new = (moved, tuned, self._named(step), self._named(average))
         moved, *rest = jax.tree.map(
             lambda a, b: jnp.where(healthy, a, b), new, (self.forward.params, *old[1:])

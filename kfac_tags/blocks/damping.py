@@ -1,16 +1,13 @@
 """Inverses under factored Tikhonov damping (Martens and Grosse, 2015, section 6.3)."""
 
-import collections
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags.blocks import factors
+from kfac_tags.blocks import factors, inverses
 from kfac_tags.blocks.statistics import Curvature
-
-_STACK_BELOW = 600  # larger factors gain nothing from sharing a call, and stacking copies them
 
 
 def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array | float]) -> Curvature:
@@ -19,22 +16,21 @@ def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array | flo
     Both factors are first brought to the same mean eigenvalue. That is the same matrix, and needs
     no π, which is undefined if a factor is zero.
     """
-    tasks = collections.defaultdict(list)
-    for name, pair in curvature.blocks.items():
-        means = [factors.trace(factor) / factor.shape[-1] for factor in pair]
-        common = jnp.sqrt(means[0]) * jnp.sqrt(means[1])
-        ridge = jnp.broadcast_to(jnp.sqrt(damping_of(name)), common.shape).astype(common.dtype)
-        for side, (factor, mean) in enumerate(zip(pair, means)):
-            balanced = factors.scaled(factor, common * factors.reciprocal(mean))
-            stack = factor.shape[1:] if factor.shape[-1] < _STACK_BELOW else (name, side)
-            tasks[stack].append(((name, side), balanced, ridge))
-
-    inverses: dict[tuple[str, int], Array] = {}
-    for task in tasks.values():
-        keys, stacked, ridges = zip(*task)
-        inverse = factors.inverse(jnp.concatenate(stacked), jnp.concatenate(ridges))
-        inverses.update(zip(keys, jnp.split(inverse, np.cumsum([len(a) for a in stacked[:-1]]))))
-    return Curvature(
-        {name: (inverses[name, 0], inverses[name, 1]) for name in curvature.blocks},
-        {name: factors.reciprocal(d + damping_of(name)) for name, d in curvature.diagonals.items()},
-    )
+    diagonals = {
+        name: factors.reciprocal(d + damping_of(name)) for name, d in curvature.diagonals.items()
+    }
+    if not curvature.blocks:
+        return Curvature({}, diagonals)
+    names = sorted(curvature.blocks)
+    every = [curvature.blocks[name][side] for side in (0, 1) for name in names]
+    widths = np.concatenate([np.full(len(factor), factor.shape[-1]) for factor in every])
+    traces = jnp.concatenate([factors.trace(factor) for factor in every])
+    means = (traces / widths.astype(traces.dtype)).reshape(2, -1)
+    dampings = [jnp.full(len(a), damping_of(name), a.dtype) for name, a in zip(names, every)]
+    common, ridge = jnp.sqrt(means[0]) * jnp.sqrt(means[1]), jnp.sqrt(jnp.concatenate(dampings))
+    # The unit in which the damped factor's mean eigenvalue is 1.
+    gain = factors.reciprocal(common + ridge)
+    scales = (common * gain * factors.reciprocal(means)).ravel()
+    ridges = jnp.where(gain > 0, ridge * gain, 1)
+    found = inverses.invert(every, scales, jnp.tile(ridges, 2), jnp.tile(gain, 2))
+    return Curvature(dict(zip(names, zip(found, found[len(names) :]))), diagonals)

@@ -1,9 +1,9 @@
 """The algebra of one factor: [group, n, n], or [group, n] if it is diagonal."""
 
-import functools
 import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,10 +11,10 @@ from jax import Array, lax
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
 PRECISION = lax.Precision.HIGHEST
 _STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
-_WHOLE = 300  # the widest matrix that is decomposed in one piece
 
 
-def _outer_sum(left: Array, right: Array) -> Array:
+def outer_sum(left: Array, right: Array) -> Array:
+    """[row, group, i] and [row, group, j] -> [group, i, j]."""
     if left.shape[1] == 1:
         return jnp.einsum("ri,rj->ij", left[:, 0], right[:, 0], precision=PRECISION)[None]
     return jnp.einsum("rgi,rgj->gij", left, right, precision=PRECISION)
@@ -27,15 +27,28 @@ def gram(rows: Array, diagonal: bool = False) -> Array:
     n = rows.shape[-1]
     strips = min(round(n / _STRIP), 8)
     if strips < 2:
-        return _outer_sum(rows, rows)
+        return outer_sum(rows, rows)
     edges = [16 * round(i * n / strips / 16) for i in range(strips)] + [n]
-    spans = list(itertools.pairwise(edges))
-    upper = [_outer_sum(rows[..., a:b], rows[..., a:]) for a, b in spans]
+    return mirrored([outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)])
+
+
+def mirrored(upper: Sequence[Array]) -> Array:
+    """The symmetric matrix whose strips, from the diagonal to the right, are `upper`."""
+    edges = list(itertools.accumulate((strip.shape[-2] for strip in upper), initial=0))
     full = []
-    for i, (a, b) in enumerate(spans):
+    for i, (a, b) in enumerate(itertools.pairwise(edges)):
         left = [strip[..., a - at : b - at].mT for strip, at in zip(upper[:i], edges)]
         full.append(jnp.concatenate([*left, upper[i]], axis=-1))
     return jnp.concatenate(full, axis=-2)
+
+
+def total(arrays: Iterable[Any]) -> Array:
+    """The sum of all elements of small `arrays`.
+
+    XLA would copy a chain of additions into every kernel that uses it, and compile for longer.
+    """
+    joined = jnp.concatenate([jnp.ravel(a) for a in arrays] or [jnp.zeros(1)])
+    return lax.optimization_barrier(joined).sum()
 
 
 def diagonal_of(factor: Array) -> Array:
@@ -82,47 +95,3 @@ def eigen(factor: Array) -> tuple[Array, Array]:
 
 def transposed(factor: Array) -> Array:
     return factor if factor.ndim == 2 else factor.mT
-
-
-def _inverse_root(matrix: Array) -> Array:
-    """The inverse of the Cholesky factor, or NaN.
-
-    It is built by halves: matrix products run faster than the library's triangular solve.
-    """
-    groups, n, _ = matrix.shape
-    if n <= _WHOLE:
-        root = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        eye = jnp.broadcast_to(jnp.eye(n, dtype=matrix.dtype), matrix.shape)
-        return jax.scipy.linalg.solve_triangular(root, eye, lower=True)
-    h, product = n // 2, functools.partial(jnp.matmul, precision=PRECISION)
-    first = _inverse_root(matrix[:, :h, :h])
-    below = product(matrix[:, h:, :h], first.mT)
-    second = _inverse_root(matrix[:, h:, h:] - product(below, below.mT))
-    corner = -product(second, product(below, first))
-    return jnp.block([[first, jnp.zeros((groups, h, n - h), matrix.dtype)], [corner, second]])
-
-
-def inverse(factor: Array, ridge: Array) -> Array:
-    """The inverse of `factor + ridge * I`, for one ridge per group.
-
-    Where rounding makes the Cholesky decomposition fail, the ridge grows until it succeeds.
-    """
-    if factor.ndim == 2:
-        return reciprocal(factor + ridge[:, None])
-    eye = jnp.eye(factor.shape[-1], dtype=factor.dtype)
-    total = trace(factor)
-    least = jnp.finfo(factor.dtype).eps * total
-    empty = total + ridge < jnp.finfo(factor.dtype).tiny
-
-    def failed(root: Array) -> Array:
-        return ~(diagonal_of(root) > 0).all(-1)
-
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        tries, ridge, root = state
-        ridge = jnp.where((tries > 0) & failed(root), jnp.maximum(10 * ridge, least), ridge)
-        damped = factor + ridge[:, None, None] * eye
-        return tries + 1, ridge, _inverse_root(damped)
-
-    start = (jnp.zeros((), jnp.int32), jnp.where(empty, 1, ridge), jnp.zeros_like(factor))
-    root = lax.while_loop(lambda s: failed(s[2]).any() & (s[0] < 12), attempt, start)[2]
-    return scaled(gram(root.swapaxes(0, 1)), ~empty)

@@ -55,9 +55,8 @@ def empty_state(layout: Layout) -> EstimatorState:
 
 def is_finite(state: EstimatorState) -> Array:
     # No element of a factor is larger than its diagonal, so the trace speaks for all.
-    totals = [factors.trace(a).sum() for t in state.blocks.values() for s in t for a in s[:2]]
-    totals += [diagonal.sum() for diagonal in state.diagonals.values()]
-    return jnp.isfinite(sum(totals, state.weight))
+    parts = [factors.diagonal_of(a) for t in state.blocks.values() for s in t for a in s[:2]]
+    return jnp.isfinite(factors.total([*parts, *state.diagonals.values(), state.weight]))
 
 
 def accumulate(
@@ -96,8 +95,8 @@ def _merge(*products: tuple[Array, Array]) -> tuple[Array, Array]:
 
 
 def total_trace(curvature: Curvature) -> Array:
-    traces = [factors.trace(a) @ factors.trace(b) for a, b in curvature.blocks.values()]
-    return jnp.asarray(sum(traces) + sum(d.sum() for d in curvature.diagonals.values()))
+    traces = [factors.trace(a) * factors.trace(b) for a, b in curvature.blocks.values()]
+    return factors.total([*traces, *curvature.diagonals.values()])
 
 
 def multiply(layout: Layout, curvature: Curvature, leaves: Any) -> dict[int, Array]:
