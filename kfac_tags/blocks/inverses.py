@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -12,34 +13,62 @@ from jax import Array, lax
 
 from kfac_tags.blocks import factors
 
-_WHOLE = 300  # the widest matrix that is decomposed in one piece
+_PANEL = 128  # columns that are eliminated at once
 _STACK = 2**21  # the elements of a stack, above which sharing a call gains nothing
 _TRIES = 12
 _product = functools.partial(jnp.matmul, precision=factors.PRECISION)
 
 
-def _by_halves(matrix: Array) -> tuple[Array, Array]:
-    """An upper triangular `U`, and `U Uᵀ`, which is the inverse of `matrix`; or NaN.
+def _root_by_library(matrix: Array) -> Array:
+    """An upper triangular `U` such that `U Uᵀ` is the inverse of `matrix`, or NaN."""
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    eye = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True).mT
 
-    Matrix products run faster than the library's Cholesky and triangular solve. Going through
-    the root keeps the result definite, which the plain Schur complement would not.
+
+@jax.jit
+def _root_by_columns(matrix: Array) -> Array:
+    """The same without LAPACK, whose threads go on spinning and take the cores from XLA's."""
+    index = jnp.arange(matrix.shape[-1], dtype=jnp.uint32)
+
+    def pivot_row(left: Array, k: Array | int) -> Array:
+        row = lax.dynamic_index_in_dim(left, k, 1, keepdims=False)
+        return jnp.where(index == k, -1, row) / jnp.sqrt(lax.dynamic_index_in_dim(row, k, 1))
+
+    def eliminate(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+        left, row = carry
+        left = jnp.where(index == k, 0, left) - row[:, :, None] * row[:, None]
+        return (left, pivot_row(left, k + 1)), jnp.where(index <= k, -row, 0)
+
+    return lax.scan(eliminate, (matrix, pivot_row(matrix, 0)), index)[1].transpose(1, 2, 0)
+
+
+def _panels(n: int) -> tuple[int, int]:
+    """The number and the width of the panels that cover `n` columns."""
+    count = -(-n // _PANEL)
+    return count, -(-n // (8 * count)) * 8
+
+
+def _by_panels(matrix: Array) -> Array:
+    """The inverse of `matrix`, or NaN, by the sweep operator on panels of columns.
+
+    This is a blocked Cholesky decomposition that sums the inverse as it goes. Nearly all its work
+    is in one matrix product, and its program has the same length for every width.
     """
-    n = matrix.shape[-1]
-    if n <= _WHOLE:
-        lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-        eye = jnp.broadcast_to(jnp.eye(n, dtype=matrix.dtype), matrix.shape)
-        root = lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True).mT
-        return root, _product(root, root.mT)
-    h = n // 2
-    first, top = _by_halves(matrix[:, :h, :h])
-    below = _product(matrix[:, h:, :h], first)
-    second, bottom = _by_halves(matrix[:, h:, h:] - _product(below, below.mT))
-    corner = -_product(_product(first, below.mT), second)
-    side = _product(corner, second.mT)
-    return (
-        jnp.block([[first, corner], [jnp.zeros_like(below), second]]),
-        jnp.block([[top + _product(corner, corner.mT), side], [side.mT, bottom]]),
-    )
+    n, (count, width) = matrix.shape[-1], _panels(matrix.shape[-1])
+
+    def root(pivot: Array) -> Array:
+        return lax.platform_dependent(pivot, cpu=_root_by_columns, default=_root_by_library)
+
+    def sweep(left: Array, start: Array) -> tuple[Array, None]:
+        panel = lax.dynamic_slice_in_dim(left, start, width, 2)
+        pivot = lax.dynamic_slice_in_dim(panel, start, width, 1)
+        offset = jnp.arange(n, dtype=start.dtype)[:, None] - start
+        inside, unit = offset < width, offset == jnp.arange(width, dtype=start.dtype)
+        update = _product(jnp.where(inside, unit.astype(left.dtype), panel), root(-pivot))
+        return jnp.where(inside | inside.T, 0, left) + _product(update, update.mT), None
+
+    return lax.scan(sweep, -matrix, width * jnp.arange(count, dtype=jnp.uint32))[0]
 
 
 @jax.jit
@@ -53,7 +82,7 @@ def _invert(stack: Array, ridge: Array) -> Array:
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         tries, ridge, _, _ = state
-        inverse = _by_halves(stack + ridge[:, None, None] * jnp.eye(n, dtype=stack.dtype))[1]
+        inverse = _by_panels(stack + ridge[:, None, None] * jnp.eye(n, dtype=stack.dtype))
         # A failure anywhere spreads to the first element.
         failed = ~jnp.isfinite(inverse[:, 0, 0])
         ridge = jnp.where(failed, jnp.maximum(10 * ridge, least), ridge)
@@ -66,14 +95,13 @@ def _invert(stack: Array, ridge: Array) -> Array:
 def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, list[int]]]:
     """Which factors are padded to which width and inverted together.
 
-    Each shape adds to the compiled program, so near widths become one, which halves evenly.
+    Each shape adds to the compiled program, so near widths become one.
     """
     members, width = collections.defaultdict(list), 0
     for i in sorted(range(len(shapes)), key=lambda i: -shapes[i][-1]):
         n = shapes[i][-1]
-        if not width or width - n > max(n // 16, 8):
-            unit = 2 ** ((n - 1) // _WHOLE).bit_length()
-            width = n + -n % unit
+        if not width or width - n > max(n // 8, 16):
+            width = math.prod(_panels(n))
         members[width].append(i)
     for width, every in members.items():
         count = min(-(-sum(shapes[i][0] for i in every) * width**2 // _STACK), len(every))
