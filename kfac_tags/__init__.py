@@ -3,6 +3,7 @@
 from kfac_tags import tracer
 from kfac_tags.errors import FallbackError, FallbackWarning, NoLossError
 from kfac_tags.estimator import Estimator, kfac
+from kfac_tags.faults import find_non_finite
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
 from kfac_tags.kinds import LayerKind
 from kfac_tags.loss_tags import (
@@ -55,6 +56,7 @@ __all__ = [
     "convex_loss",
     "explain",
     "extract_tags",
+    "find_non_finite",
     "kfac",
     "log_density",
     "normal_nll",

@@ -1,6 +1,5 @@
 """Estimating the K-FAC curvature of a loss from batches."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,16 +7,17 @@ import jax
 import numpy as np
 from jax import Array
 
+from kfac_tags import devices
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.blocks.operator import KroneckerOperator
 from kfac_tags.blocks.statistics import EstimatorState
-from kfac_tags.errors import FallbackError, FallbackWarning, check_number, describe, here, warn
-from kfac_tags.forward import Forward
+from kfac_tags.errors import check_number, here
 from kfac_tags.measure import measure
-from kfac_tags.model import LossFunction, Model, Options
+from kfac_tags.model import LossFunction, Options
+from kfac_tags.models import Models
 from kfac_tags.operators import Operator
-from kfac_tags.tracer.tracing import PerShape
+from kfac_tags.passes import Found, Passes
 
 
 class Estimator:
@@ -31,8 +31,7 @@ class Estimator:
             example's gradient.
         sharing: "expand" or "reduce" (Eschenhagen et al., 2023).
         decay: what is left of the older batches' weight after each update.
-        **options: `has_aux`, `strict`, `frozen`, `diagonal`, `keep_zero_rows` and
-            `max_factor_size`; see docs/api.md.
+        **options: `has_aux`, `frozen`, `axis_name` and others; see docs/api.md.
     """
 
     def __init__(
@@ -47,23 +46,25 @@ class Estimator:
         check_number("decay", decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
         self._decay = decay
         self._models = Models(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
-        self._compiled = jax.jit(self._update)
+        self._compiled = jax.jit(devices.automatic(self._update, 1))
 
     def init(self, params: Any, batch: Any) -> EstimatorState:
         """The state before any batch. `batch` only gives shapes."""
-        return statistics.empty_state(self._models(params, batch).layout)
+        layout = self._models.for_batch(params, batch).layout
+        placed = devices.replicated((params, batch))
+        return jax.jit(lambda: statistics.empty_state(layout), out_shardings=placed)()
 
     def update(
         self, state: EstimatorState, params: Any, batch: Any, *, key: Array
     ) -> EstimatorState:
         """The state after one more batch."""
-        return self._compiled(state, params, batch, key)
+        return self._compiled(state, params, batch, key)[0]
 
-    def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> EstimatorState:
-        model = self._models(params, batch)
-        check_state(state, model.layout)
-        new = measure(Forward(model, params, batch), key)
-        return statistics.accumulate(state, new, self._decay)
+    def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
+        passes = Passes(self._models, params, batch)
+        check_state(state, passes.model.layout)
+        new = passes.over(lambda f, part: Found(sums=measure(f, jax.random.fold_in(key, part))))
+        return passes.devices.replicate(statistics.accumulate(state, new.sums, self._decay)), None
 
     def operator(self, state: EstimatorState) -> Operator:
         """The current estimate."""
@@ -76,42 +77,6 @@ class Estimator:
         layout = next((at for at in reversed(layouts) if not _difference(state, at)), layouts[-1])
         check_state(state, layout)
         return KroneckerOperator(layout, jax.jit(statistics.estimate)(state))
-
-
-class Models:
-    """The `Model` of a loss for each shape of its arguments. Reports each fallback once."""
-
-    def __init__(self, loss: LossFunction, options: Options) -> None:
-        if not callable(loss):
-            raise TypeError(f"The loss at {here()} is not a function. Pass `loss(params, batch)`.")
-        self.layouts: list[Layout] = []
-        self._reported: set[str] = set()
-        self._known = PerShape(functools.partial(self._prepare, loss, options))
-
-    def __call__(self, params: Any, batch: Any) -> Model:
-        return self._known(params, batch)
-
-    def _prepare(self, loss: LossFunction, options: Options, params: Any, batch: Any) -> Model:
-        model = Model(loss, params, batch, options)
-        if new := {
-            path: why for path, why in model.fallbacks.items() if path not in self._reported
-        }:
-            message = fallback_message(model, new)
-            if options.strict:
-                raise FallbackError(message)
-            warn(FallbackWarning(message))
-            self._reported.update(new)
-        self.layouts.append(model.layout)
-        return model
-
-
-def fallback_message(model: Model, fallbacks: dict[str, str]) -> str:
-    listed = "".join(f"\n  params{path}: {why}" for path, why in fallbacks.items())
-    return (
-        f"Some parameters of {describe(model.loss)} get no structured block:{listed}\n"
-        "Their gradients are right, but they may train more slowly. Tag their layers with "
-        "`register_dense` and its kin, or accept it by naming them in `diagonal=`."
-    )
 
 
 def _difference(state: Any, layout: Layout) -> str | None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags import devices
 from kfac_tags.blocks.factors import total
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.losses import Loss
@@ -25,6 +26,7 @@ class Forward:
 
     Attributes:
         losses: the tagged losses, each with the weight of every value in the returned scalar.
+        count: the loss values of non-zero weight.
         values: the layers' inputs, and whether each branch was taken.
     """
 
@@ -32,6 +34,7 @@ class Forward:
         self.model = model
         self._args = jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in model.params}
+        axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
         uses, inferred = model.match.uses, [t for t in model.tags if is_inferred(t)]
         self._ends = loss_inputs(model.tags)
         self._sites = list(dict.fromkeys([u.y for u in uses] + [t.outputs[0] for t in inferred]))
@@ -41,10 +44,9 @@ class Forward:
         def forward(params: Leaves, taps: list[Array]) -> Any:
             tapped = dict(zip(self._sites, taps))
             outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
-            return (outputs[:1], [values[v] for v in self._ends]), (
-                outputs,
-                [values[v] for v in read],
-            )
+            # A scalar that the loss has averaged over devices is each device's own, as under pmap.
+            scalar = [devices.vary(a, axes) for a in outputs[:1]]
+            return (scalar, [values[v] for v in self._ends]), (outputs, [values[v] for v in read])
 
         taps = zero_taps(self._sites)
         (self._scalar, self._inputs), self._pull, (self._outputs, values) = jax.vjp(
@@ -52,15 +54,19 @@ class Forward:
         )
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
         self.losses = [self._weighted(tag) for tag in model.tags]
-
-    @property
-    def scalar(self) -> Any:
-        """The returned scalar, or 0 if the curvature's graph does not compute it."""
-        return self._scalar[0] if self._scalar else 0.0
+        self.count = total((f.weight != 0).sum(dtype=model.layout.dtype) for f in self.losses)
 
     def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
         """Runs `graph` on the same batch with other `params`."""
+        params = self.like_params(params)
         return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
+
+    def like_params(self, leaves: Leaves) -> Leaves:
+        """`leaves` with the types of the parameters."""
+        return {
+            i: devices.vary(leaves[i].astype(a.dtype), devices.varying(jax.typeof(a)))
+            for i, a in self.params.items()
+        }
 
     def _backward(
         self, scalar: float, cotangents: Sequence[Any]
@@ -73,12 +79,17 @@ class Forward:
     def _of_scalar(self) -> tuple[Leaves, dict[Var, Array]]:
         return self._backward(1, [jnp.zeros_like(a) for a in self._inputs])
 
+    @property
+    def cotangents(self) -> dict[Var, Array]:
+        """The derivative of the returned scalar with respect to each layer's output."""
+        return self._of_scalar[1]
+
     def _weighted(self, tag: Node) -> Loss:
         loss, dtype = read_loss(tag, self.values), self.model.layout.dtype
         inputs = tuple(a.astype(dtype) for a in loss.inputs)
         rows = inputs[0].shape[: inputs[0].ndim - loss.family.event_ndim]
         if is_inferred(tag):
-            weight = self._of_scalar[1][tag.outputs[0]]
+            weight = self.cotangents[tag.outputs[0]]
         else:
             weight = loss.weight / loss.family.count(rows, len(tag.inputs[0].graph.stack))
         weight = jnp.broadcast_to(jnp.maximum(weight, 0), rows).astype(dtype)
@@ -107,8 +118,7 @@ class Forward:
 
     def push(self, direction: Leaves) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change along `direction`."""
-        direction = {i: direction[i].astype(a.dtype) for i, a in self.params.items()}
-        flat = iter(self._tangents(direction))
+        flat = iter(self._tangents(self.like_params(direction)))
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
 
     def _inputs_at(self, params: Leaves) -> list[Array]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import kinds, probes
+from kfac_tags import devices, kinds, probes
 from kfac_tags.blocks import factors, patches
 from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
@@ -39,7 +39,7 @@ def measure(forward: Forward, key: Array) -> EstimatorState:
             return meter.backward(cotangents(index))
 
         shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
         total = lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)
     else:
         total = meter.backward(
@@ -208,8 +208,7 @@ class _Meter:
         for centring in probes.mean_scores(self.forward):
             self._centre(blocks, diagonals, masks, *centring)
 
-        counts = ((loss.weight != 0).sum() for loss in self.forward.losses)
-        weight = jnp.asarray(sum(counts), layout.dtype)
+        weight = self.forward.count
         return EstimatorState(
             jnp.asarray(FORMAT, jnp.int32),
             weight,

@@ -12,6 +12,7 @@ from jax.extend import core
 
 from kfac_tags import paths
 from kfac_tags.blocks.layout import Layout, make_layout
+from kfac_tags.devices import AxisName, without_shardings
 from kfac_tags.errors import NoLossError, check_choice, check_count, describe, here
 from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts, is_inferred, loss_inputs, loss_tags
@@ -39,11 +40,16 @@ class Options:
     diagonal: paths.Paths = ()
     keep_zero_rows: bool = False
     max_factor_size: int = 4096
+    axis_name: AxisName = None
+    micro_batch_size: int | None = None
+    unsplit: paths.Paths = ()
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("sampled", "exact", "empirical"))
         check_choice("sharing", self.sharing, ("expand", "reduce"))
         check_count("max_factor_size", self.max_factor_size)
+        if self.micro_batch_size is not None:
+            check_count("micro_batch_size", self.micro_batch_size)
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Options":
@@ -70,10 +76,11 @@ class Model:
 
     def __init__(self, loss: LossFunction, params: Any, batch: Any, options: Options) -> None:
         self.loss, self.options = loss, options
+        params, batch = without_shardings((params, batch))
         named = jax.tree.leaves_with_path(params)
         self.names = [jax.tree_util.keystr(path) for path, _ in named]
         _check_real(loss, self.names, [leaf for _, leaf in named])
-        self.traced = trace(loss, (params, batch))
+        self.traced = trace(loss, (params, batch), options.axis_name)
         _check_result(loss, self.traced.result, options.has_aux)
         self._frozen = paths.select("frozen", options.frozen, params)
         self.from_rule = False
@@ -147,7 +154,11 @@ class Model:
             chosen = {i: leaves[i] for i in trained}
             return jax.jvp(scalar, (chosen,), (jax.tree.map(jnp.zeros_like, chosen),))[0]
 
-        return trace(function, (params, batch)).graph()
+        return trace(function, (params, batch), self.options.axis_name).graph()
+
+    @property
+    def loss_dtype(self) -> Any:
+        return jax.tree.leaves(self.traced.result)[0].dtype
 
     @property
     def has_objective(self) -> bool:
@@ -166,6 +177,14 @@ class Model:
     def has_untagged_term(self) -> bool:
         reached = self.match.facts.flow.upstream(self.graph.outputs[:1], self.cuts)
         return not reached.isdisjoint(self.params.values())
+
+    @functools.cached_property
+    def pools_devices(self) -> bool:
+        """Whether the loss itself sums the values of the tagged losses over devices."""
+        facts = self.match.facts
+        after = facts.flow.downstream(t.outputs[0] for t in self.tags if is_inferred(t))
+        after &= facts.flow.upstream(self.graph.outputs[:1])
+        return any(facts.producer[v].name.startswith("psum") for v in after if v in facts.producer)
 
     @functools.cached_property
     def path(self) -> set[Node]:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags import paths, tuning
+from kfac_tags import devices, paths, tuning
 from kfac_tags.errors import check_number, describe, here
-from kfac_tags.estimator import Models, check_state
-from kfac_tags.forward import Forward
+from kfac_tags.estimator import check_state
 from kfac_tags.model import LossFunction, Model, Options
+from kfac_tags.models import Models
+from kfac_tags.passes import Passes
 from kfac_tags.preconditioner import (
     Preconditioner,
     Setting,
@@ -69,19 +70,27 @@ class Optimizer:
         self._weight_decay, self._no_decay = weight_decay, no_decay
         self._models = Models(loss, Options.of({"mode": mode, "has_aux": has_aux, **options}))
         self._preconditioner = Preconditioner(curvature_period, inverse_period, decay)
-        self._compiled = jax.jit(self._step, donate_argnums=(0, 1) if donate else ())
+        self._compiled = jax.jit(
+            devices.automatic(self._step, 2), donate_argnums=(0, 1) if donate else ()
+        )
 
     def init(self, params: Any, batch: Any, *, key: Array) -> OptimizerState:
         """The state before the first step. `batch` only gives shapes."""
         check_key(key)
-        model = self._models(params, batch)
+        model = self._models.for_batch(params, batch)
         if not model.params:
             raise ValueError(
                 f"{describe(model.loss)} has no parameter to train. Pass floating-point arrays "
                 "as `params`, and leave some of them unfrozen."
             )
         paths.select("no_decay", self._no_decay, params)
-        return jax.jit(functools.partial(self._empty_state, model))(key)
+        placed: Any = devices.replicated((params, batch))
+        if placed is not None:
+            leaves, names = jax.tree.leaves(params), model.layout.names
+            alike = {names[i]: devices.sharding_of(leaves[i]) or placed for i in model.params}
+            averages = self._settings.resolve(model).averages
+            placed = OptimizerState(placed, placed, alike, alike if averages else {})
+        return jax.jit(functools.partial(self._empty_state, model), out_shardings=placed)(key)
 
     def _empty_state(self, model: Model, key: Array) -> OptimizerState:
         layout = model.layout
@@ -104,8 +113,8 @@ class Optimizer:
     def _step(
         self, params: Any, state: OptimizerState, batch: Any
     ) -> tuple[Any, OptimizerState, Stats]:
-        model = self._models(params, batch)
-        settings = self._settings.resolve(model)
+        passes = Passes(self._models, params, batch)
+        model, settings = passes.model, self._settings.resolve(passes.model)
         if not isinstance(state, OptimizerState) or bool(state.gradient) != settings.averages:
             raise ValueError(
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
@@ -115,7 +124,7 @@ class Optimizer:
         spared = paths.select("no_decay", self._no_decay, params)
         idle = isinstance(self._weight_decay, int | float) and self._weight_decay == 0
         decayed = {} if idle else {i: self._weight_decay for i in model.params if i not in spared}
-        step = Step(Forward(model, params, batch), settings, decayed)
+        step = Step(passes, settings, decayed)
         moved, state, stats = step.take(self._preconditioner, state)
         leaves = [moved.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(params))]
         return model.layout.tree.unflatten(leaves), state, stats

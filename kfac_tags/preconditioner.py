@@ -13,9 +13,11 @@ from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.blocks.statistics import Curvature, EstimatorState
+from kfac_tags.devices import Devices
 from kfac_tags.errors import check_count, check_number, here
 from kfac_tags.forward import Forward
 from kfac_tags.measure import measure
+from kfac_tags.passes import Found, Passes
 
 Setting = float | Array | Callable[[Array], Any]  # a number or an optax schedule
 _SETTLE = 8  # steps before the default periods first double
@@ -41,8 +43,8 @@ class PreconditionerState(NamedTuple):
     inverse: Curvature
 
 
-def _when(due: Array | bool, compute: Callable[[], Any], otherwise: Any) -> Any:
-    return compute() if due is True else lax.cond(due, compute, lambda: otherwise)
+def _when(due: Array | bool, compute: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    return compute() if due is True else lax.cond(due, compute, otherwise)
 
 
 def _is_due(count: Array, period: int | None, longest: int) -> Array | bool:
@@ -73,25 +75,44 @@ class Preconditioner:
         return PreconditionerState(jnp.zeros((), jnp.int32), seed, sums, inverse)
 
     def observe(
-        self, state: PreconditionerState, forward: Forward, healthy: Array
-    ) -> tuple[PreconditionerState, Array]:
-        """Adds a batch to the sums if that is due. Returns whether all is still finite."""
+        self,
+        state: PreconditionerState,
+        passes: Passes,
+        look: Callable[[Forward], Found],
+        is_healthy: Callable[[Any], Array],
+    ) -> tuple[PreconditionerState, Found, Array]:
+        """Calls `look`, and adds the batch to the sums if that is due, in the same forward pass.
 
-        def add() -> tuple[EstimatorState, Array]:
+        Also returns whether the factors are finite, and `is_healthy` of the means that it found.
+        """
+
+        def look_and_measure(forward: Forward, part: Array | int) -> Found:
             key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-            new = measure(forward, jax.random.fold_in(key, state.steps))
-            keep = healthy & statistics.is_finite(new)
-            return statistics.accumulate(state.sums, new, self.decay, keep), keep
+            key = jax.random.fold_in(key, state.steps * passes.count + part)
+            return look(forward)._replace(sums=measure(forward, key))
+
+        def add() -> tuple[EstimatorState, Found, Array]:
+            found = passes.over(look_and_measure)
+            keep = is_healthy(found.means) & statistics.is_finite(found.sums)
+            sums = statistics.accumulate(state.sums, found.sums, self.decay, keep)
+            return passes.devices.replicate(sums), found._replace(sums=None), keep
+
+        # Each branch has its own forward pass. One outside them would have to keep all its
+        # activations to the end, also in the steps that do not need them.
+        def leave() -> tuple[EstimatorState, Found, Array]:
+            found = passes.over(lambda forward, _: look(forward))
+            return state.sums, found, is_healthy(found.means)
 
         due = _is_due(state.steps, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
-        sums, healthy = _when(due, add, (state.sums, healthy))
-        return state._replace(sums=sums), healthy
+        sums, found, healthy = _when(due, add, leave)
+        return state._replace(sums=sums), found, healthy
 
     def invert(
         self,
         state: PreconditionerState,
         damping_of: Callable[[str], Array],
         healthy: Array,
+        devices: Devices,
         early: Array | bool = False,
     ) -> PreconditionerState:
         """Renews the inverses if that is due, and counts the step.
@@ -100,11 +121,12 @@ class Preconditioner:
         """
 
         def renew() -> Curvature:
-            return damped_inverse(statistics.estimate(state.sums), damping_of)
+            return damped_inverse(statistics.estimate(state.sums), damping_of, devices)
 
         due = _is_due(state.steps, self.inverse_period, _LONGEST_INVERSE_PERIOD)
         due = healthy & (due | early if self.inverse_period is None else due)
-        return state._replace(steps=state.steps + healthy, inverse=_when(due, renew, state.inverse))
+        inverse = devices.replicate(_when(due, renew, lambda: state.inverse))
+        return state._replace(steps=state.steps + healthy, inverse=inverse)
 
 
 def check_key(key: Any) -> None:

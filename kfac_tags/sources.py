@@ -97,7 +97,7 @@ class Source:
 
     def scatter(self, array: jax.Array, shapes: Sequence[Shape]) -> dict[int, jax.Array]:
         """The transpose of `gather`: each element goes back to its leaf."""
-        like = {leaf: jax.ShapeDtypeStruct(shapes[leaf], array.dtype) for leaf in self.leaves}
+        like = {leaf: jax.typeof(array).update(shape=shapes[leaf]) for leaf in self.leaves}
         return jax.linear_transpose(lambda a: self.gather(a, array.dtype), like)(array)[0]
 
     def positions(self, numbered: Callable[[int], np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One step of the optimizer: from a forward pass and a state to the next parameters."""
+"""One step of the optimizer: from a batch and a state to the next parameters."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from kfac_tags.blocks.factors import total
 from kfac_tags.errors import describe
 from kfac_tags.forward import Forward, Leaves, dot
 from kfac_tags.model import Model
+from kfac_tags.passes import Found, Passes
 from kfac_tags.preconditioner import Preconditioner, PreconditionerState, Setting, value_at
 
 
@@ -46,6 +47,10 @@ class Settings(NamedTuple):
     def averages(self) -> bool:
         return self.rate is None and self.momentum is None
 
+    @property
+    def tunes(self) -> bool:
+        return self.rate is None or self.momentum is None or self.damping is None
+
     def resolve(self, model: Model) -> "Settings":
         if model.has_objective:
             return self
@@ -57,16 +62,29 @@ class Settings(NamedTuple):
         return self._replace(momentum=0.0 if self.momentum is None else self.momentum)
 
 
+def _is_healthy(means: tuple[Array, Leaves, Any]) -> Array:
+    loss, grads, _ = means
+    return jnp.isfinite(total([loss, dot(grads, grads)]))
+
+
 class Step:
     """One step, while it is traced."""
 
-    def __init__(self, forward: Forward, settings: Settings, decayed: dict[int, Any]) -> None:
-        self.forward, self.settings, self.decayed = forward, settings, decayed
-        self.model, self.layout = forward.model, forward.model.layout
-        self.loss, self.aux, grads = forward.value_and_grad()
-        self.params = {i: a.astype(self.layout.dtype) for i, a in forward.params.items()}
-        self.grads = {i: a.astype(self.layout.dtype) for i, a in grads.items()}
-        self.grads.update({i: self.grads[i] + w * self.params[i] for i, w in decayed.items()})
+    loss: Array
+    grads: Leaves
+
+    def __init__(self, passes: Passes, settings: Settings, decayed: dict[int, Any]) -> None:
+        self.passes, self.settings, self.decayed = passes, settings, decayed
+        self.model, self.layout = passes.model, passes.model.layout
+        self.params = {i: a.astype(self.layout.dtype) for i, a in passes.params.items()}
+
+    def _look(self, forward: Forward) -> Found:
+        """The loss, its gradient and how far it could still fall."""
+        (loss, aux, grads), dtype = forward.value_and_grad(), self.layout.dtype
+        grads = {i: a.astype(dtype) for i, a in grads.items()}
+        grads.update({i: grads[i] + w * self.params[i] for i, w in self.decayed.items()})
+        excess = quadratic.excess(forward, loss).astype(dtype) if self.settings.tunes else None
+        return Found((loss, grads, excess), aux=aux)
 
     def _named(self, leaves: Leaves) -> dict[str, Array]:
         return {self.layout.names[i]: a for i, a in leaves.items()}
@@ -85,13 +103,14 @@ class Step:
         rate, momentum, damping, constraint = (
             None if s is None else value_at(s, count, layout.dtype) for s in self.settings
         )
-        tunes = rate is None or momentum is None or damping is None
+        kept, found, healthy = preconditioner.observe(
+            old.preconditioner, self.passes, self._look, _is_healthy
+        )
+        loss, self.grads, excess = found.means
+        self.loss, tunes = loss.astype(self.model.loss_dtype), self.settings.tunes
         last, gradient_norm = self._numbered(old.last_step), jnp.sqrt(dot(self.grads, self.grads))
-        healthy = jnp.isfinite(self.loss) & jnp.isfinite(gradient_norm)
-        kept, healthy = preconditioner.observe(old.preconditioner, self.forward, healthy)
 
         if tunes:
-            excess = quadratic.excess(self.forward, self.loss).astype(layout.dtype)
             tuned = tuning.observe(tuned, count, dot(self.grads, last), excess)
         if damping is None:
             elements = sum(a.size for a in self.params.values())
@@ -103,7 +122,11 @@ class Step:
         ridge = damping + tuned.untagged if self.settings.damping is None else damping
         early = self.settings.damping is None and tuning.needs_inverses(tuned, count)
         kept = preconditioner.invert(
-            kept, lambda name: ridge + self.decayed.get(weights[name], 0), healthy, early
+            kept,
+            lambda name: ridge + self.decayed.get(weights[name], 0),
+            healthy,
+            self.passes.devices,
+            early,
         )
 
         gradient, average = self.grads, {}
@@ -123,7 +146,7 @@ class Step:
             used = jnp.minimum(rate, jnp.sqrt(tuning.ratio(constraint, size, jnp.inf)))
         step = {i: used * direction[i] + momentum * last[i] for i in last}
         moved = {
-            i: (self.params[i] + step[i]).astype(a.dtype) for i, a in self.forward.params.items()
+            i: (self.params[i] + step[i]).astype(a.dtype) for i, a in self.passes.params.items()
         }
         if tunes:
             chosen = jnp.stack([used, momentum])
@@ -134,11 +157,11 @@ class Step:
         healthy &= jnp.isfinite(total([size, used, momentum, *tuned]))
         new = (moved, tuned, self._named(step), self._named(average))
         moved, *rest = jax.tree.map(
-            lambda a, b: jnp.where(healthy, a, b), new, (self.forward.params, *old[1:])
+            lambda a, b: jnp.where(healthy, a, b), new, (self.passes.params, *old[1:])
         )
         if self.settings.rate is not None:
             rate = value_at(self.settings.rate, count, layout.dtype)
-        stats = Stats(self.loss, self.aux, damping, ~healthy, rate, momentum, gradient_norm)
+        stats = Stats(self.loss, found.aux, damping, ~healthy, rate, momentum, gradient_norm)
         return moved, OptimizerState(kept, *rest), stats
 
     def _model(
@@ -151,11 +174,12 @@ class Step:
     ) -> tuple[tuning.Quadratic, tuning.TuningState]:
         lengths = quadratic.inner_products(directions)
 
+        def look(forward: Forward, _: Any) -> Found:
+            parts = quadratic.gauss_newton, quadratic.untagged
+            return Found(tuple(part(forward, directions) for part in parts))
+
         def measured() -> tuple[Array, Array]:
-            forward = self.forward
-            return quadratic.gauss_newton(forward, directions), quadratic.untagged(
-                forward, directions
-            )
+            return self.passes.over(look).means
 
         def estimated() -> tuple[Array, Array]:
             corner = jnp.zeros_like(lengths).at[0, 0]
@@ -207,13 +231,13 @@ class Step:
         predicted = model.slopes @ step + step @ model.curvature @ step / 2
 
         def adapt() -> Array:
-            change = self.forward.run(self.model.original, moved)[0][0] - self.loss
+            change = self.passes.loss(moved).astype(self.loss.dtype) - self.loss
             penalties = self._decay_form([moved, self.params])
             change = change.astype(predicted.dtype) + (penalties[0, 0] - penalties[1, 1]) / 2
-            return tuning.adapt_damping(tuned, change, predicted)
+            return tuning.adapt_damping(tuned, count, change, predicted)
 
         # A change that is lost in the loss's rounding says nothing about the model.
         visible = jnp.abs(predicted) > 8 * jnp.finfo(self.loss.dtype).eps * jnp.abs(self.loss)
-        due = tuning.ends_period(count) & (tuned.damping > 0)
-        relaxed = jnp.where(due, tuned.damping * tuning.DAMPING_FACTOR, tuned.damping)
+        due = tuning.ends_period(tuned, count) & (tuned.damping > 0)
+        relaxed = jnp.where(due, tuned.damping * tuning.damping_factor(tuned, count), tuned.damping)
         return tuned._replace(damping=lax.cond(due & visible, adapt, lambda: relaxed))

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from kfac_tags import devices
 from kfac_tags.blocks import statistics
 from kfac_tags.errors import here
-from kfac_tags.estimator import Models, check_state
-from kfac_tags.forward import Forward, dot
+from kfac_tags.estimator import check_state
+from kfac_tags.forward import dot
 from kfac_tags.model import LossFunction, Options
+from kfac_tags.models import Models
+from kfac_tags.passes import Found, Passes
 from kfac_tags.preconditioner import (
     Preconditioner,
     PreconditionerState,
@@ -47,21 +50,25 @@ def scale_by_kfac(
     preconditioner = Preconditioner(curvature_period, inverse_period, decay)
 
     def init(params: Any) -> PreconditionerState:
-        return preconditioner.init(models(params, example_batch).layout, key)
+        return preconditioner.init(models.for_batch(params, example_batch).layout, key)
 
-    @jax.jit
     def precondition(grads: dict[int, Array], state: Any, params: Any, batch: Any) -> Any:
-        model = models(params, batch)
-        check_state(getattr(state, "sums", state), model.layout)
-        forward, grads = Forward(model, params, batch), {i: grads[i] for i in model.params}
-        healthy = jnp.isfinite(dot(grads, grads)) & jnp.isfinite(forward.scalar)
-        ridge = value_at(damping, state.steps, model.layout.dtype)
-        state, healthy = preconditioner.observe(state, forward, healthy)
-        state = preconditioner.invert(state, lambda _: ridge, healthy)
-        scaled = statistics.multiply(model.layout, state.inverse, grads)
-        return {
-            i: jnp.where(healthy, a, 0).astype(grads[i].dtype) for i, a in scaled.items()
-        }, state
+        passes = Passes(models, params, batch)
+        layout, trained = passes.model.layout, {i: grads[i] for i in passes.params}
+        check_state(getattr(state, "sums", state), layout)
+        devices.check_shared("The gradient", trained, passes.devices.axes)
+        fine = jnp.isfinite(dot(trained, trained)) & jnp.isfinite(passes.loss(passes.params))
+        ridge = value_at(damping, state.steps, layout.dtype)
+        state, _, healthy = preconditioner.observe(state, passes, lambda _: Found(), lambda _: fine)
+        state = preconditioner.invert(state, lambda _: ridge, healthy, passes.devices)
+        scaled = statistics.multiply(layout, state.inverse, trained)
+        updates = {
+            i: jnp.where(healthy, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)
+            for i, a in grads.items()
+        }
+        return updates, state, None
+
+    compiled = jax.jit(devices.automatic(precondition, 2))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None or "batch" not in extra:
@@ -74,7 +81,7 @@ def scale_by_kfac(
         floats = {
             i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)
         }
-        scaled, state = precondition(floats, state, params, extra["batch"])
+        scaled, state, _ = compiled(floats, state, params, extra["batch"])
         numbered = enumerate(jax.tree.leaves(params))
         return tree.unflatten(
             [scaled[i] if i in scaled else jnp.zeros_like(p) for i, p in numbered]

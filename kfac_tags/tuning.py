@@ -22,8 +22,8 @@ LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_
 LEAST_DAMPING = (1e-3, 0.3)  # the range of its floor on noisy batches, in mean eigenvalues
 MOST_DAMPING = 1e4
 PERIOD = 5  # steps between changes of the damping, and between exact models on noisy batches
-SETTLE = 20  # steps that all get an exact model
-DAMPING_FACTOR = 0.95**PERIOD
+DOUBLINGS = (20, 80)  # the steps at which that period doubles on noisy batches
+SETTLE = 5  # steps that all get an exact model
 
 
 class TuningState(NamedTuple):
@@ -73,8 +73,17 @@ def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:
     return (1 - 1 / horizon) * distrust(state), LOOKAHEAD * distrust(state)
 
 
-def ends_period(count: Array) -> Array:
-    return count % PERIOD == PERIOD - 1
+def _period(state: TuningState, count: Array) -> Array:
+    doublings = (count >= jnp.array(DOUBLINGS)).sum()
+    return jnp.where(distrust(state) < 1, PERIOD, PERIOD * 2**doublings)
+
+
+def ends_period(state: TuningState, count: Array) -> Array:
+    return (count + 1) % _period(state, count) == 0
+
+
+def damping_factor(state: TuningState, count: Array) -> Array:
+    return (0.95 ** _period(state, count)).astype(state.damping.dtype)
 
 
 def needs_inverses(state: TuningState, count: Array) -> Array:
@@ -84,7 +93,7 @@ def needs_inverses(state: TuningState, count: Array) -> Array:
 
 def needs_exact_model(state: TuningState, count: Array) -> Array:
     """On noisy batches the trust region decides most steps, and an estimate serves as well."""
-    return ends_period(count) | (count < SETTLE) | (distrust(state) < 1)
+    return ends_period(state, count) | (count < SETTLE) | (distrust(state) < 1)
 
 
 def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> TuningState:
@@ -107,9 +116,9 @@ def bound_damping(state: TuningState, mean_eigenvalue: Array, width: float) -> T
     )
 
 
-def adapt_damping(state: TuningState, change: Array, predicted: Array) -> Array:
+def adapt_damping(state: TuningState, count: Array, change: Array, predicted: Array) -> Array:
     """Levenberg-Marquardt. It moves faster where the ratio can be trusted."""
-    factor = DAMPING_FACTOR ** (5 - 4 * distrust(state))
+    factor = damping_factor(state, count) ** (5 - 4 * distrust(state))
     gain = ratio(-change, -predicted)
     return state.damping * jnp.where(gain > 0.75, factor, jnp.where(gain >= 0.25, 1, 1 / factor))
 

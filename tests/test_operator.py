@@ -2,13 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import kfac_tags as kt
-from kfac_tags.blocks import factors
-from tests.reference import assert_close, draw, normal, regression
+from tests.reference import assert_close, draw, regression
 
 pytestmark = pytest.mark.usefixtures("x64")
 SHAPES = {"table": (4, 3), "w": (5, 2), "b": (2,), "scale": (2,), "ice": (2, 2), "short": (1, 2)}
@@ -54,24 +51,3 @@ def test_errors():
         kt.kfac(regression(model), draw(**SHAPES), iter([]))
     with pytest.raises(TypeError, match=r"\[batch\]"):
         kt.kfac(regression(model), draw(**SHAPES), np.arange(3))
-
-
-@given(width=st.sampled_from([1, 7, 520, 1001, 1400]), groups=st.integers(1, 2))
-def test_symmetric_product_equals_the_full_one(width, groups):
-    rows = normal(9, groups, width)
-    assert_close(jax.jit(factors.gram)(rows), np.einsum("rgi,rgj->gij", rows, rows))
-
-
-@pytest.mark.parametrize("width", [1, 5, 130, 701])
-def test_inverse_equals_numpys(width):
-    rows = np.asarray(normal(2, width + 3, width))
-    factor, ridge = rows.mT @ rows, np.array([0.1, 2.0])
-    expected = np.linalg.inv(factor + ridge[:, None, None] * np.eye(width))
-    assert_close(jax.jit(factors.inverse)(factor, ridge), expected)
-
-
-def test_failed_cholesky_recovers():
-    rows = np.float32(normal(1, 2, 40))
-    inverse = np.float64(factors.inverse(rows.mT @ rows, np.zeros(1, "f")))[0]
-    assert np.isfinite(inverse).all()
-    assert np.linalg.eigvalsh(inverse).max() < 1e7

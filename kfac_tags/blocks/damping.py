@@ -8,9 +8,12 @@ from jax import Array
 
 from kfac_tags.blocks import factors, inverses
 from kfac_tags.blocks.statistics import Curvature
+from kfac_tags.devices import ONE, Devices
 
 
-def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array | float]) -> Curvature:
+def damped_inverse(
+    curvature: Curvature, damping_of: Callable[[str], Array | float], devices: Devices = ONE
+) -> Curvature:
     """Inverts `(A + π√λ I) ⊗ (B + √λ/π I)`, where π² is the ratio of the mean eigenvalues.
 
     Both factors are first brought to the same mean eigenvalue. That is the same matrix, and needs
@@ -32,5 +35,5 @@ def damped_inverse(curvature: Curvature, damping_of: Callable[[str], Array | flo
     gain = factors.reciprocal(common + ridge)
     scales = (common * gain * factors.reciprocal(means)).ravel()
     ridges = jnp.where(gain > 0, ridge * gain, 1)
-    found = inverses.invert(every, scales, jnp.tile(ridges, 2), jnp.tile(gain, 2))
+    found = inverses.invert(every, scales, jnp.tile(ridges, 2), jnp.tile(gain, 2), devices)
     return Curvature(dict(zip(names, zip(found, found[len(names) :]))), diagonals)

@@ -29,7 +29,9 @@ def gram(rows: Array, diagonal: bool = False) -> Array:
     if strips < 2:
         return outer_sum(rows, rows)
     edges = [16 * round(i * n / strips / 16) for i in range(strips)] + [n]
-    return mirrored([outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)])
+    return mirrored(
+        [outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)]
+    )
 
 
 def mirrored(upper: Sequence[Array]) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from kfac_tags.blocks import factors
+from kfac_tags.devices import Devices
 
 _PANEL = 128  # columns that are eliminated at once
 _STACK = 2**21  # the elements of a stack, above which sharing a call gains nothing
@@ -88,11 +89,16 @@ def _invert(stack: Array, ridge: Array) -> Array:
         ridge = jnp.where(failed, jnp.maximum(10 * ridge, least), ridge)
         return tries + 1, ridge, failed, inverse
 
-    start = (jnp.zeros((), jnp.int32), ridge, jnp.ones_like(ridge, bool), jnp.zeros_like(stack))
+    start = (
+        jnp.zeros_like(ridge, jnp.int32, ()),
+        ridge,
+        jnp.ones_like(ridge, bool),
+        jnp.zeros_like(stack),
+    )
     return lax.while_loop(lambda s: s[2].any() & (s[0] < _TRIES), attempt, start)[3]
 
 
-def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, list[int]]]:
+def _stacks(shapes: Sequence[tuple[int, ...]], devices: int) -> Iterator[tuple[int, list[int]]]:
     """Which factors are padded to which width and inverted together.
 
     Each shape adds to the compiled program, so near widths become one.
@@ -104,11 +110,14 @@ def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, list[int]]
             width = math.prod(_panels(n))
         members[width].append(i)
     for width, every in members.items():
-        count = min(-(-sum(shapes[i][0] for i in every) * width**2 // _STACK), len(every))
+        most = devices * max(_STACK // width**2, 1)
+        count = min(-(-sum(shapes[i][0] for i in every) // most), len(every))
         yield from ((width, part.tolist()) for part in np.array_split(every, count))
 
 
-def invert(every: Sequence[Array], scales: Array, ridges: Array, gains: Array) -> list[Array]:
+def invert(
+    every: Sequence[Array], scales: Array, ridges: Array, gains: Array, devices: Devices
+) -> list[Array]:
     """`gain * (scale * factor + ridge * I)⁻¹`, where the sum's mean eigenvalue is 1.
 
     The three vectors have one number for each group of each factor.
@@ -121,18 +130,22 @@ def invert(every: Sequence[Array], scales: Array, ridges: Array, gains: Array) -
         for i, (factor, at) in enumerate(zip(every, places))
         if factor.ndim == 2
     }
-    for width, members in _stacks([every[i].shape for i in dense]):
+    for width, members in _stacks([every[i].shape for i in dense], devices.count):
         chosen = [dense[i] for i in members]
         at = np.concatenate([places[i] for i in chosen])
         sizes = np.concatenate([np.full(len(every[i]), every[i].shape[-1]) for i in chosen])
         padding = [[(0, 0), *[(0, width - every[i].shape[-1])] * 2] for i in chosen]
         stack = jnp.concatenate([jnp.pad(every[i], pad) for i, pad in zip(chosen, padding)])
         rest = jnp.eye(width, dtype=stack.dtype) * (jnp.arange(width) >= sizes[:, None, None])
-        inverse = _invert(factors.scaled(stack, scales[at]) + rest, ridges[at])
-        inverse, start = factors.scaled(inverse, gains[at]), 0
+        idle = -len(at) % devices.count
+        stack = jnp.pad(factors.scaled(stack, scales[at]) + rest, [(0, idle), (0, 0), (0, 0)])
+        inverse = devices.divide(_invert, stack, jnp.pad(ridges[at], (0, idle), constant_values=1))
+        inverse, start = factors.scaled(inverse[: len(at)], gains[at]), 0
         for i in chosen:
             # With its offset hidden from the compiler, one kernel serves all slices of a shape.
             offset = lax.optimization_barrier(jnp.array([start, 0, 0], jnp.int32))
-            result[i] = lax.dynamic_slice(inverse, list(offset), every[i].shape, allow_negative_indices=False)
+            result[i] = lax.dynamic_slice(
+                inverse, list(offset), every[i].shape, allow_negative_indices=False
+            )
             start += len(every[i])
     return [result[i] for i in range(len(every))]

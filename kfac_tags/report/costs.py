@@ -57,9 +57,9 @@ def _flops(graph: Graph, needed: set[Var]) -> int:
     return total
 
 
-def _count(function: Callable[..., Any], *args: Any) -> tuple[int, set[Var]]:
+def _count(function: Callable[..., Any], *args: Any, axes: Any = None) -> tuple[int, set[Var]]:
     """The FLOPs of `function`, and the values that its results need."""
-    graph = trace(function, args).graph()
+    graph = trace(function, args, axes).graph()
     needed = Flow(graph, derivatives=False).upstream(graph.outputs)
     return _flops(graph, needed), needed
 
@@ -80,11 +80,11 @@ def count_costs(model: Model, params: Any, batch: Any) -> Costs:
         direction = statistics.multiply(model.layout, inverse, forward.value_and_grad()[2])
         return direction, measure(forward, jax.random.key(0))
 
-    step_flops, arrays = _count(step, params, batch, inverse)
+    step_flops, arrays = _count(step, params, batch, inverse, axes=model.options.axis_name)
     largest = max(arrays, key=_bytes)
     last_step = sum(var.size for var in model.params.values()) * model.layout.dtype.itemsize
     return Costs(
-        _count(gradient, params, batch)[0],
+        _count(gradient, params, batch, axes=model.options.axis_name)[0],
         step_flops,
         _count(lambda curvature: damped_inverse(curvature, lambda _: 1.0), inverse)[0],
         sum(map(_bytes, jax.tree.leaves((sums, inverse)))) + last_step,

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import jax
 
 from kfac_tags.blocks.layout import Block
+from kfac_tags.devices import without_shardings
 from kfac_tags.errors import FallbackError
-from kfac_tags.estimator import fallback_message
 from kfac_tags.graph_matcher.grouping import Group
+from kfac_tags.micro_batches import Split
 from kfac_tags.model import LossFunction, Model, Options
+from kfac_tags.models import fallback_message
 from kfac_tags.report.costs import Costs, count_costs
 from kfac_tags.report.drawing import draw
 from kfac_tags.tracer.dataflow import is_float
@@ -158,7 +160,10 @@ def explain(loss: LossFunction, params: Any, batch: Any, **options: Any) -> Repo
 
     Leaves may be `jax.ShapeDtypeStruct`s. The `options` are those of `Estimator`.
     """
-    model = Model(loss, params, batch, Options.of(options))
+    chosen = Options.of(options)
+    batch = Split(batch, chosen.micro_batch_size, chosen.unsplit).example()
+    params, batch = without_shardings((params, batch))
+    model = Model(loss, params, batch, chosen)
     if model.options.strict and model.fallbacks:
         raise FallbackError(fallback_message(model, model.fallbacks))
     return Report(model, params, batch)

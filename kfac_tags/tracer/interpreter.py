@@ -11,11 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kfac_tags import _compat
+from kfac_tags import _compat, devices
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
 
@@ -24,7 +23,7 @@ Values = dict[Var, Any]
 
 def zero_taps(variables: Iterable[Var]) -> list[jax.Array]:
     """A tap for each of `variables`."""
-    return [jnp.zeros(var.stacked_shape, var.dtype) for var in variables]
+    return [devices.zeros(var.stacked_shape, var.aval) for var in variables]
 
 
 def run(
@@ -175,7 +174,7 @@ def _cond(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any
             found = dict(zip(run.readings(body), values))
             outer = len(body.stack)
             return outputs, [
-                found[var] if var in found else _nothing(var.stacked_shape[outer:], var.dtype)
+                found[var] if var in found else _nothing(var.stacked_shape[outer:], var.aval)
                 for var in run.readings(*node.bodies)
             ]
 
@@ -184,8 +183,10 @@ def _cond(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any
     return lax.switch(args[0], [branch(body) for body in node.bodies], *args[1:])
 
 
-def _nothing(shape: tuple[int, ...], dtype: Any) -> Any:
-    return np.zeros((), dtype) if not shape else jnp.zeros(shape, dtype)
+def _nothing(shape: tuple[int, ...], like: Any) -> Any:
+    return (
+        devices.zeros(shape, like) if shape or devices.varying(like) else np.zeros((), like.dtype)
+    )
 
 
 def _while(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:

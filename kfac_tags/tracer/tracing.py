@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
+from kfac_tags.devices import AxisName, axis_names, is_bound
 from kfac_tags.errors import here
 from kfac_tags.tracer.graph import Graph, build
 
@@ -23,9 +24,10 @@ class Traced:
         return build(self.jaxpr)
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any]) -> Traced:
-    """Traces `function(*args)` without running it."""
-    return Traced(*jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*args))
+def trace(function: Callable[..., Any], args: Sequence[Any], axis_name: AxisName = None) -> Traced:
+    """Traces `function(*args)` without running it, as on one device if `axis_name` is unbound."""
+    axes = [(name, 1) for name in axis_names(axis_name) if not is_bound(name)]
+    return Traced(*jax.make_jaxpr(lambda *a: function(*a), (), axes, return_shape=True)(*args))
 
 
 def signature(args: Any) -> Hashable:
