@@ -20,7 +20,7 @@ from kfac_tags.preconditioner import (
     check_key,
     check_setting,
 )
-from kfac_tags.step import OptimizerState, Settings, Stats, Step
+from kfac_tags.step import OptimizerState, Settings, Stats, take_step
 
 
 class Optimizer:
@@ -124,7 +124,6 @@ class Optimizer:
         spared = paths.select("no_decay", self._no_decay, params)
         idle = isinstance(self._weight_decay, int | float) and self._weight_decay == 0
         decayed = {} if idle else {i: self._weight_decay for i in model.params if i not in spared}
-        step = Step(passes, settings, decayed)
-        moved, state, stats = step.take(self._preconditioner, state)
+        moved, state, stats = take_step(passes, settings, decayed, self._preconditioner, state)
         leaves = [moved.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(params))]
         return model.layout.tree.unflatten(leaves), state, stats

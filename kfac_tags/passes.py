@@ -1,5 +1,6 @@
 """Runs a model on every part of a batch, in micro-batches and on devices, and adds up."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,6 +39,13 @@ class Passes:
         first = batch if self._split.count == 1 else self._split.part(0, self._split.size)
         self.model, leaves = models(self._params, first), jax.tree.leaves(params)
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.model.params}
+        self.kept: Forward | None = None
+
+    def keeping(self) -> "Passes":
+        """The same, with the forward pass run now and kept. Micro-batches cannot keep theirs."""
+        passes = copy.copy(self)
+        passes.kept = self._forward(self._split.batch) if self._split.count == 1 else None
+        return passes
 
     @property
     def count(self) -> int:
@@ -45,7 +53,13 @@ class Passes:
         return self._split.count * (self.devices.count if self.devices.axes else 1)
 
     def _forward(self, batch: Any) -> Forward:
-        return Forward(self._models(self._params, batch), self._params, batch)
+        if self.kept is not None:
+            return self.kept
+        forward = Forward(self._models(self._params, batch), self._params, batch)
+        if self.devices.axes and self.model.pools_devices:
+            # The loss has weighed the devices already.
+            forward.count = self.devices.sum(forward.count) / self.devices.count
+        return forward
 
     def over(self, look: Callable[[Forward, Array | int], Found]) -> Found:
         """Calls `look` with the forward pass and the number of each part."""
@@ -56,14 +70,14 @@ class Passes:
         def part(index: Array | int, size: int) -> tuple[Any, Any]:
             batch = split.part(index, size) if split.count > 1 else split.batch
             forward = self._forward(batch)
-            if self.model.pools_devices:
-                # The loss has weighed the devices already.
-                forward.count = self.devices.sum(forward.count) / self.devices.count
             found, n = look(forward, self.devices.index * split.count + index), forward.count
             means = jax.tree.map(lambda a: jnp.where(n > 0, n * a.astype(dtype), 0), found.means)
             return self.devices.local((n, means, found.sums)), (n, found.aux)
 
-        totals, aux = self._in_turn(part) if split.count > 1 else _without_count(*part(0, 0))
+        if split.count > 1:
+            totals, aux = self._in_turn(part)
+        else:
+            totals, (_, aux) = part(0, 0)
         count, means, sums = self.devices.sum(totals)
         return Found(jax.tree.map(lambda a: a * reciprocal(count), means), sums, aux)
 
@@ -97,7 +111,3 @@ class Passes:
             args = enumerate(jax.tree.leaves((self._params, self._split.batch)))
             return run(self.model.original, [params.get(i, arg) for i, arg in args])[0][0]
         return self.over(lambda f, _: Found(f.run(f.model.original, params)[0][0])).means
-
-
-def _without_count(totals: Any, each: tuple[Array, Any]) -> tuple[Any, Any]:
-    return totals, each[1]

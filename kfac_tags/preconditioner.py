@@ -20,6 +20,7 @@ from kfac_tags.measure import measure
 from kfac_tags.passes import Found, Passes
 
 Setting = float | Array | Callable[[Array], Any]  # a number or an optax schedule
+Due = Array | bool
 _SETTLE = 8  # steps before the default periods first double
 _LONGEST_CURVATURE_PERIOD, _LONGEST_INVERSE_PERIOD = 8, 16
 
@@ -43,8 +44,11 @@ class PreconditionerState(NamedTuple):
     inverse: Curvature
 
 
-def _when(due: Array | bool, compute: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    return compute() if due is True else lax.cond(due, compute, otherwise)
+def when(due: Due, compute: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`lax.cond`, which traces only one branch if `due` is known."""
+    if isinstance(due, bool):
+        return compute() if due else otherwise()
+    return lax.cond(due, compute, otherwise)
 
 
 def _is_due(count: Array, period: int | None, longest: int) -> Array | bool:
@@ -74,38 +78,43 @@ class Preconditioner:
         seed = jax.random.bits(key, (2,), jnp.uint32)
         return PreconditionerState(jnp.zeros((), jnp.int32), seed, sums, inverse)
 
+    def due(self, count: Array, early: Array | bool = False) -> tuple[Due, Due]:
+        """Whether the factors and the inverses are. `early` cuts the inverses' default period."""
+        factors = _is_due(count, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
+        inverses = _is_due(count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
+        return factors, inverses | early if self.inverse_period is None else inverses
+
     def observe(
         self,
         state: PreconditionerState,
         passes: Passes,
         look: Callable[[Forward], Found],
         is_healthy: Callable[[Any], Array],
+        due: Due,
     ) -> tuple[PreconditionerState, Found, Array]:
         """Calls `look`, and adds the batch to the sums if that is due, in the same forward pass.
 
         Also returns whether the factors are finite, and `is_healthy` of the means that it found.
         """
+        known = passes.over(lambda forward, _: look(forward)) if passes.kept else None
 
         def look_and_measure(forward: Forward, part: Array | int) -> Found:
             key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
-            key = jax.random.fold_in(key, state.steps * passes.count + part)
-            return look(forward)._replace(sums=measure(forward, key))
+            sums = measure(forward, jax.random.fold_in(key, state.steps * passes.count + part))
+            return (Found() if known else look(forward))._replace(sums=sums)
 
         def add() -> tuple[EstimatorState, Found, Array]:
             found = passes.over(look_and_measure)
-            keep = is_healthy(found.means) & statistics.is_finite(found.sums)
+            keep = is_healthy((known or found).means) & statistics.is_finite(found.sums)
             sums = statistics.accumulate(state.sums, found.sums, self.decay, keep)
             return passes.devices.replicate(sums), found._replace(sums=None), keep
 
-        # Each branch has its own forward pass. One outside them would have to keep all its
-        # activations to the end, also in the steps that do not need them.
         def leave() -> tuple[EstimatorState, Found, Array]:
-            found = passes.over(lambda forward, _: look(forward))
-            return state.sums, found, is_healthy(found.means)
+            found = Found() if known else passes.over(lambda forward, _: look(forward))
+            return state.sums, found, is_healthy((known or found).means)
 
-        due = _is_due(state.steps, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
-        sums, found, healthy = _when(due, add, leave)
-        return state._replace(sums=sums), found, healthy
+        sums, found, healthy = when(due, add, leave)
+        return state._replace(sums=sums), known or found, healthy
 
     def invert(
         self,
@@ -113,20 +122,15 @@ class Preconditioner:
         damping_of: Callable[[str], Array],
         healthy: Array,
         devices: Devices,
-        early: Array | bool = False,
+        due: Due,
     ) -> PreconditionerState:
-        """Renews the inverses if that is due, and counts the step.
-
-        `early` renews them before a default period ends.
-        """
+        """Renews the inverses if that is due, and counts the step."""
 
         def renew() -> Curvature:
             return damped_inverse(statistics.estimate(state.sums), damping_of, devices)
 
-        due = _is_due(state.steps, self.inverse_period, _LONGEST_INVERSE_PERIOD)
-        due = healthy & (due | early if self.inverse_period is None else due)
-        inverse = devices.replicate(_when(due, renew, lambda: state.inverse))
-        return state._replace(steps=state.steps + healthy, inverse=inverse)
+        inverse = when(due is not False and healthy & due, renew, lambda: state.inverse)
+        return state._replace(steps=state.steps + healthy, inverse=devices.replicate(inverse))
 
 
 def check_key(key: Any) -> None:

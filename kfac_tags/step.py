@@ -1,5 +1,7 @@
 """One step of the optimizer: from a batch and a state to the next parameters."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,14 @@ from kfac_tags.errors import describe
 from kfac_tags.forward import Forward, Leaves, dot
 from kfac_tags.model import Model
 from kfac_tags.passes import Found, Passes
-from kfac_tags.preconditioner import Preconditioner, PreconditionerState, Setting, value_at
+from kfac_tags.preconditioner import (
+    Due,
+    Preconditioner,
+    PreconditionerState,
+    Setting,
+    value_at,
+    when,
+)
 
 
 class OptimizerState(NamedTuple):
@@ -67,13 +76,49 @@ def _is_healthy(means: tuple[Array, Leaves, Any]) -> Array:
     return jnp.isfinite(total([loss, dot(grads, grads)]))
 
 
-class Step:
+class Agenda(NamedTuple):
+    """What a step does beside following the gradient."""
+
+    factors: Due = False
+    inverses: Due = False
+    exact_model: Due = False
+    new_damping: Due = False
+
+
+def take_step(
+    passes: Passes,
+    settings: Settings,
+    decayed: dict[int, Any],
+    preconditioner: Preconditioner,
+    old: OptimizerState,
+) -> tuple[Leaves, OptimizerState, Stats]:
+    """The trained leaves and the state after one step, and what it saw."""
+    count, adapts = old.preconditioner.steps, settings.damping is None
+    agenda = Agenda(
+        *preconditioner.due(count, adapts and tuning.needs_inverses(old.tuning, count)),
+        tuning.needs_exact_model(old.tuning, count) if settings.averages else settings.tunes,
+        adapts and tuning.ends_period(old.tuning, count),
+    )
+
+    def take(agenda: Agenda) -> tuple[Leaves, OptimizerState, Stats]:
+        return _Step(passes.keeping(), settings, decayed, agenda).take(preconditioner, old)
+
+    # Most steps have nothing on their agenda. In a branch of their own, they need not keep the
+    # activations to the end, and take little longer than a gradient.
+    busy = any(due is True for due in agenda) or functools.reduce(operator.or_, agenda)
+    return when(busy, lambda: take(agenda), lambda: take(Agenda()))
+
+
+class _Step:
     """One step, while it is traced."""
 
     loss: Array
     grads: Leaves
 
-    def __init__(self, passes: Passes, settings: Settings, decayed: dict[int, Any]) -> None:
+    def __init__(
+        self, passes: Passes, settings: Settings, decayed: dict[int, Any], agenda: Agenda
+    ) -> None:
+        self.agenda = agenda
         self.passes, self.settings, self.decayed = passes, settings, decayed
         self.model, self.layout = passes.model, passes.model.layout
         self.params = {i: a.astype(self.layout.dtype) for i, a in passes.params.items()}
@@ -104,7 +149,7 @@ class Step:
             None if s is None else value_at(s, count, layout.dtype) for s in self.settings
         )
         kept, found, healthy = preconditioner.observe(
-            old.preconditioner, self.passes, self._look, _is_healthy
+            old.preconditioner, self.passes, self._look, _is_healthy, self.agenda.factors
         )
         loss, self.grads, excess = found.means
         self.loss, tunes = loss.astype(self.model.loss_dtype), self.settings.tunes
@@ -120,13 +165,12 @@ class Step:
         weights = {block.name: block.source.leaves[0] for block in layout.blocks}
         weights.update({layout.names[i]: i for i in layout.diagonals})
         ridge = damping + tuned.untagged if self.settings.damping is None else damping
-        early = self.settings.damping is None and tuning.needs_inverses(tuned, count)
         kept = preconditioner.invert(
             kept,
             lambda name: ridge + self.decayed.get(weights[name], 0),
             healthy,
             self.passes.devices,
-            early,
+            self.agenda.inverses,
         )
 
         gradient, average = self.grads, {}
@@ -138,7 +182,7 @@ class Step:
         size = -dot(gradient, direction)  # ΔᵀPΔ
 
         if tunes:
-            model, tuned = self._model([direction, last], size, damping, tuned, count)
+            model, tuned = self._model([direction, last], size, damping, tuned)
             rate, momentum = self._tune(model, tuned, count, size, rate, momentum)
         assert rate is not None and momentum is not None
         used = rate
@@ -151,7 +195,7 @@ class Step:
         if tunes:
             chosen = jnp.stack([used, momentum])
             tuned = tuning.record(tuned, model, chosen, size)
-            if self.settings.damping is None:
+            if self.agenda.new_damping is not False:
                 tuned = self._adapt(tuned, count, model, chosen, moved)
 
         healthy &= jnp.isfinite(total([size, used, momentum, *tuned]))
@@ -170,7 +214,6 @@ class Step:
         size: Array,
         damping: Array,
         tuned: tuning.TuningState,
-        count: Array,
     ) -> tuple[tuning.Quadratic, tuning.TuningState]:
         lengths = quadratic.inner_products(directions)
 
@@ -185,11 +228,8 @@ class Step:
             corner = jnp.zeros_like(lengths).at[0, 0]
             return corner.set(tuned.stiffness * size), corner.set(tuned.untagged * lengths[0, 0])
 
-        if self.settings.averages:
-            exact = tuning.needs_exact_model(tuned, count)
-            tagged, untagged = lax.cond(exact, measured, estimated)
-        else:
-            exact, (tagged, untagged) = jnp.array(True), measured()
+        exact = jnp.asarray(self.agenda.exact_model)
+        tagged, untagged = when(self.agenda.exact_model, measured, estimated)
         slopes = jnp.stack([dot(self.grads, direction) for direction in directions])
         other = untagged + self._decay_form(directions)
         model = tuning.Quadratic(slopes, tagged, other, lengths, damping, exact)
@@ -238,6 +278,6 @@ class Step:
 
         # A change that is lost in the loss's rounding says nothing about the model.
         visible = jnp.abs(predicted) > 8 * jnp.finfo(self.loss.dtype).eps * jnp.abs(self.loss)
-        due = tuning.ends_period(tuned, count) & (tuned.damping > 0)
+        due = self.agenda.new_damping & (tuned.damping > 0)
         relaxed = jnp.where(due, tuned.damping * tuning.damping_factor(tuned, count), tuned.damping)
         return tuned._replace(damping=lax.cond(due & visible, adapt, lambda: relaxed))

@@ -59,8 +59,11 @@ def scale_by_kfac(
         devices.check_shared("The gradient", trained, passes.devices.axes)
         fine = jnp.isfinite(dot(trained, trained)) & jnp.isfinite(passes.loss(passes.params))
         ridge = value_at(damping, state.steps, layout.dtype)
-        state, _, healthy = preconditioner.observe(state, passes, lambda _: Found(), lambda _: fine)
-        state = preconditioner.invert(state, lambda _: ridge, healthy, passes.devices)
+        factors, inverses = preconditioner.due(state.steps)
+        state, _, healthy = preconditioner.observe(
+            state, passes, lambda _: Found(), lambda _: fine, factors
+        )
+        state = preconditioner.invert(state, lambda _: ridge, healthy, passes.devices, inverses)
         scaled = statistics.multiply(layout, state.inverse, trained)
         updates = {
             i: jnp.where(healthy, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)
