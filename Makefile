@@ -16,9 +16,15 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# KFAC_JAX and CURVLINOPS name the Pythons that have those peers; see docs/benchmarks.md.
 bench: $(VENV)/.examples
-	$(BIN)/python -m benchmarks.step_time
+	$(BIN)/python -m benchmarks.step_time $(if $(KFAC_JAX),--peer $(KFAC_JAX))
+	$(BIN)/python -m benchmarks.time_to_target
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.matching
+	$(if $(CURVLINOPS),$(BIN)/python -m benchmarks.operators $(CURVLINOPS))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

@@ -85,7 +85,7 @@ def peer(work: Workload) -> Started:
     return step, opt.init(work.params, jax.random.PRNGKey(0), work.batch)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     unit = 1 if sys.platform == "darwin" else 1024
     return on_device or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -101,7 +101,7 @@ def _serve(optimizer: str, options: dict[str, Any]) -> None:
     step, state = {"adam": adam, "ours": ours, "peer": peer}[optimizer](work)
     carry = jax.block_until_ready(step(work.params, state))
     while True:
-        print(json.dumps([time.perf_counter() - start, _peak_bytes()]), flush=True)
+        print(json.dumps([time.perf_counter() - start, peak_bytes()]), flush=True)
         if not sys.stdin.readline():
             return
         start = time.perf_counter()

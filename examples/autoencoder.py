@@ -1,6 +1,7 @@
 """Trains the 784-1000-500-250-30 autoencoder on MNIST digits: K-FAC, then Adam for as long."""
 
 import argparse
+import functools
 import pathlib
 import sys
 
@@ -13,6 +14,7 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 import kfac_tags as kt
 from examples import data, models, race
+from examples.checkpoints import Checkpoints
 
 KFAC_BATCH = 500
 ADAM_BATCH, ADAM_RATE = 256, 6e-3  # from the sweep in docs/benchmarks.md
@@ -47,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=135, help="for each optimizer")
     parser.add_argument("--plot", type=pathlib.Path, default="out/autoencoder.png")
+    parser.add_argument("--checkpoints", type=pathlib.Path, help="a folder to save to and resume")
     args = parser.parse_args()
 
     x, _ = data.digits()
@@ -56,7 +59,9 @@ def main() -> None:
         ("Adam", race.scheduled(loss, optax.adam(ADAM_RATE)), ADAM_BATCH),
     ):
         params, batches = models.init_autoencoder(0), (x[i] for i in data.shuffled(len(x), size))
-        runs.append(race.train(name, trainer, params, batches, args.seconds, lambda p: error(p, x)))
+        saved = args.checkpoints and Checkpoints(args.checkpoints / name)
+        evaluate = functools.partial(error, x=x)
+        runs.append(race.train(name, trainer, params, batches, args.seconds, evaluate, 25, saved))
     for run in runs:
         print(f"{run.name}: training error {run.values[-1]:.3f} after {run.steps[-1]} steps")
     plot(runs, x[:14], args.plot)

@@ -17,24 +17,24 @@ def _normal(rng: np.random.Generator, shape: Sequence[int], std: float) -> Array
     return jnp.asarray(std * rng.standard_normal(shape, np.float32))
 
 
-def _layer(rng: np.random.Generator, *shape: int, gain: float = 1.0) -> Params:
+def layer(rng: np.random.Generator, *shape: int, gain: float = 1.0) -> Params:
     std = math.sqrt(gain / math.prod(shape[:-1]))
     return {"w": _normal(rng, shape, std), "b": jnp.asarray(np.zeros(shape[-1], np.float32))}
 
 
-def _dense(layer: Params, x: Array) -> Array:
-    return x @ layer["w"] + layer["b"]
+def _dense(weights: Params, x: Array) -> Array:
+    return x @ weights["w"] + weights["b"]
 
 
 def init_autoencoder(seed: int, widths: tuple[int, ...] = (784, 1000, 500, 250, 30)) -> Params:
     rng = np.random.default_rng(seed)
-    return [_layer(rng, *shape) for shape in itertools.pairwise(widths + widths[-2::-1])]
+    return [layer(rng, *shape) for shape in itertools.pairwise(widths + widths[-2::-1])]
 
 
 def autoencoder(params: Params, x: Array) -> Array:
     """The logits of the reconstruction. The code and the output are linear."""
-    for i, layer in enumerate(params, 1):
-        x = _dense(layer, x)
+    for i, weights in enumerate(params, 1):
+        x = _dense(weights, x)
         x = x if i in (len(params) // 2, len(params)) else jnp.tanh(x)
     return x
 
@@ -43,18 +43,18 @@ def init_convnet(
     seed: int, channels: Sequence[int] = (3, 32, 64, 64, 128), classes: int = 10
 ) -> Params:
     rng = np.random.default_rng(seed)
-    layers = [_layer(rng, 3, 3, *pair, gain=2) for pair in itertools.pairwise(channels)]
-    return {"convolutions": layers, "head": _layer(rng, channels[-1], classes)}
+    layers = [layer(rng, 3, 3, *pair, gain=2) for pair in itertools.pairwise(channels)]
+    return {"convolutions": layers, "head": layer(rng, channels[-1], classes)}
 
 
 def convnet(params: Params, x: Array) -> Array:
     """Logits for images [batch, height, width, channel]. Every second layer has stride 2."""
-    for layer, stride in zip(params["convolutions"], itertools.cycle((1, 2))):
+    for weights, stride in zip(params["convolutions"], itertools.cycle((1, 2))):
         layout = ("NHWC", "HWIO", "NHWC")
         x = jax.lax.conv_general_dilated(
-            x, layer["w"], (stride, stride), "SAME", dimension_numbers=layout
+            x, weights["w"], (stride, stride), "SAME", dimension_numbers=layout
         )
-        x = jax.nn.relu(x + layer["b"])
+        x = jax.nn.relu(x + weights["b"])
     return _dense(params["head"], x.mean((1, 2)))
 
 
@@ -67,8 +67,8 @@ def init_transformer(
         return {"scale": jnp.ones(width), "shift": jnp.zeros(width)}
 
     def block() -> Params:
-        attention = {name: _layer(rng, width, width) for name in ("query", "key", "value", "out")}
-        mlp = {"up": _layer(rng, width, 4 * width), "down": _layer(rng, 4 * width, width)}
+        attention = {name: layer(rng, width, width) for name in ("query", "key", "value", "out")}
+        mlp = {"up": layer(rng, width, 4 * width), "down": layer(rng, 4 * width, width)}
         return {"norm1": norm(), "norm2": norm(), **attention, **mlp}
 
     return {
@@ -76,7 +76,7 @@ def init_transformer(
         "position": _normal(rng, (length, width), 0.1),
         "blocks": [block() for _ in range(blocks)],
         "norm": norm(),
-        "head": _layer(rng, width, vocabulary),
+        "head": layer(rng, width, vocabulary),
     }
 
 

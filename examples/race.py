@@ -1,6 +1,8 @@
 """Trains for a fixed wall-clock time, compilation included, and records a curve."""
 
 import dataclasses
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +12,7 @@ import optax
 from tqdm import tqdm
 
 import kfac_tags as kt
+from examples.checkpoints import Checkpoints
 
 Loss = Callable[[Any, Any], jax.Array]
 # step(params, state, batch, the part of the time that is used) -> (params, state)
@@ -54,24 +57,38 @@ def train(
     seconds: float,
     evaluate: Callable[[Any], Any],
     points: int = 25,
+    checkpoints: Checkpoints | None = None,
+    goal: float = -math.inf,
 ) -> Run:
-    """Trains for `seconds`. The clock stands still while `evaluate` runs."""
+    """Trains for `seconds`, or until `evaluate` gives `goal`.
+
+    The clock stands still while it evaluates and saves, which it does at `points` times.
+    """
     (init, step), run = trainer, Run(name, params)
     state, steps, used, started = None, 0, 0.0, 0.0
+    if checkpoints and checkpoints.step is not None:
+        first = next(batches)
+        (run.params, state), notes = checkpoints.restore((params, init(params, first)))
+        run.seconds, run.steps, run.values, started = notes["run"]
+        steps, used = run.steps[-1], run.seconds[-1]
+        batches = itertools.islice(batches, steps - 1, None)
     layout = "{desc:6} {percentage:3.0f}%|{bar}|{postfix}"
     with tqdm(total=seconds, desc=name, bar_format=layout, mininterval=1) as bar:
-        while used < seconds:
+        while used < seconds and min(run.values, default=math.inf) > goal:
             batch, start = next(batches), time.perf_counter()
             state = state if steps else init(run.params, batch)
             part = (used - started) / (seconds - started)
             run.params, state = jax.block_until_ready(step(run.params, state, batch, part))
             steps, used = steps + 1, used + time.perf_counter() - start
             started = started or used  # a schedule begins once the step is compiled
-            if used >= seconds * (len(run.values) + 1) / points or used >= seconds:
+            if int(used / seconds * points) > int(max(run.seconds, default=0) / seconds * points):
                 run.seconds.append(used)
                 run.steps.append(steps)
                 run.values.append(float(evaluate(run.params)))
                 bar.set_postfix_str(f"step {steps}: {run.values[-1]:.3f}", refresh=False)
+                if checkpoints:
+                    notes = {"run": (run.seconds, run.steps, run.values, started)}
+                    checkpoints.save(steps, (run.params, state), notes)
             bar.update(min(used, seconds) - bar.n)
     return run
 

@@ -1,6 +1,7 @@
 """Trains a byte-level language model on CPython's help text: K-FAC, then AdamW for as long."""
 
 import argparse
+import functools
 import pathlib
 import sys
 
@@ -12,8 +13,9 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 import kfac_tags as kt
 from examples import data, models, race
+from examples.checkpoints import Checkpoints
 
-BATCH, LENGTH, ADAMW_RATE = 32, 64, 3e-3
+BATCH, LENGTH, ADAMW_RATE = 32, 64, 4e-3  # the rate is from the sweep in docs/benchmarks.md
 
 
 def loss(params: models.Params, tokens: jax.Array) -> jax.Array:
@@ -26,25 +28,22 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=135, help="for each optimizer")
     parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--plot", type=pathlib.Path, default="out/transformer.png")
+    parser.add_argument("--checkpoints", type=pathlib.Path, help="a folder to save to and resume")
     args = parser.parse_args()
 
     train, rest = data.text()
-    held_out, compiled = next(data.windows(rest, 128, LENGTH)), jax.jit(loss)
+    held_out = next(data.windows(rest, 128, LENGTH))
+    evaluate = functools.partial(jax.jit(loss), tokens=held_out)
     print(kt.explain(loss, models.init_transformer(0, args.blocks), held_out[:BATCH]))
     runs = []
     for name, trainer in (
         ("K-FAC", race.kfac(loss)),
         ("AdamW", race.scheduled(loss, optax.adamw(ADAMW_RATE))),
     ):
-        params, batches = (
-            models.init_transformer(0, args.blocks),
-            data.windows(train, BATCH, LENGTH),
-        )
-        runs.append(
-            race.train(
-                name, trainer, params, batches, args.seconds, lambda p: compiled(p, held_out)
-            )
-        )
+        params = models.init_transformer(0, args.blocks)
+        batches = data.windows(train, BATCH, LENGTH)
+        saved = args.checkpoints and Checkpoints(args.checkpoints / name)
+        runs.append(race.train(name, trainer, params, batches, args.seconds, evaluate, 25, saved))
     for run in runs:
         print(f"{run.name}: held-out loss {run.values[-1]:.3f} after {run.steps[-1]} steps")
 

@@ -1,8 +1,12 @@
 """K-FAC and other curvature for any JAX model, unchanged."""
 
 from kfac_tags import tracer
-from kfac_tags.errors import FallbackError, FallbackWarning, NoLossError
-from kfac_tags.estimator import Estimator, kfac
+from kfac_tags.curvature.exact import empirical_fisher, ggn, hessian
+from kfac_tags.curvature.fitting import ekfac, kfac
+from kfac_tags.curvature.influence import Influence, influence
+from kfac_tags.curvature.laplace import Posterior, laplace
+from kfac_tags.errors import ConvergenceWarning, FallbackError, FallbackWarning, NoLossError
+from kfac_tags.estimator import Estimator
 from kfac_tags.faults import find_non_finite
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
 from kfac_tags.kinds import LayerKind
@@ -41,23 +45,32 @@ from kfac_tags.tracer import (
 from kfac_tags.transform import scale_by_kfac
 
 __all__ = [
+    "ConvergenceWarning",
     "Estimator",
     "FallbackError",
     "FallbackWarning",
+    "Influence",
     "LayerKind",
     "LayerTag",
     "LossTag",
     "NoLossError",
     "Operator",
     "Optimizer",
+    "Posterior",
     "Report",
     "auto_register_tags",
     "construct_compute_losses_inputs",
     "convex_loss",
+    "ekfac",
+    "empirical_fisher",
     "explain",
     "extract_tags",
     "find_non_finite",
+    "ggn",
+    "hessian",
+    "influence",
     "kfac",
+    "laplace",
     "log_density",
     "normal_nll",
     "register_conv2d",

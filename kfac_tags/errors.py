@@ -26,6 +26,10 @@ class FallbackWarning(UserWarning):
     """A parameter got no structured block."""
 
 
+class ConvergenceWarning(UserWarning):
+    """An iterative method stopped before it reached its tolerance."""
+
+
 def user_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """`file:line` of the first of `frames` that is outside Python and installed packages."""
     for file, line in frames:

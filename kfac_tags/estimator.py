@@ -1,6 +1,5 @@
 """Estimating the K-FAC curvature of a loss from batches."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from kfac_tags import devices
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout
-from kfac_tags.blocks.operator import KroneckerOperator
+from kfac_tags.blocks.operators import KroneckerOperator
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.errors import check_number, here
 from kfac_tags.measure import measure
@@ -76,7 +75,7 @@ class Estimator:
             )
         layout = next((at for at in reversed(layouts) if not _difference(state, at)), layouts[-1])
         check_state(state, layout)
-        return KroneckerOperator(layout, jax.jit(statistics.estimate)(state))
+        return KroneckerOperator(layout, state.format, jax.jit(statistics.estimate)(state))
 
 
 def _difference(state: Any, layout: Layout) -> str | None:
@@ -104,40 +103,3 @@ def check_state(state: Any, layout: Layout) -> None:
             f"The state at {here()} belongs to another model or other options: {difference}. "
             "Make a new state with `init`."
         )
-
-
-def kfac(
-    loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
-    *,
-    mode: str = "sampled",
-    sharing: str = "expand",
-    key: Array | None = None,
-    **options: Any,
-) -> Operator:
-    """The K-FAC curvature of the mean loss over `batches`, which are read once.
-
-    A batch weighs as many as it has loss values of non-zero weight. The other arguments are those
-    of `Estimator`. Without a `key`, a fixed one is used.
-    """
-    if isinstance(batches, dict) or hasattr(batches, "shape"):
-        raise TypeError(
-            f"`kfac` ({here()}) got a {type(batches).__name__} as `batches`. Pass an iterable of "
-            "batches, such as `[batch]`."
-        )
-    estimator = Estimator(loss, mode=mode, sharing=sharing, decay=1.0, **options)
-    key = jax.random.key(0) if key is None else key
-    state = None
-    for i, batch in enumerate(batches):
-        state = estimator.init(params, batch) if state is None else state
-        # Waiting keeps the batches from piling up in the queue of the device.
-        state = jax.block_until_ready(
-            estimator.update(state, params, batch, key=jax.random.fold_in(key, i))
-        )
-    if state is None:
-        raise ValueError(
-            f"`kfac` ({here()}) got no batches. If they come from a generator that was read "
-            "before, make a new one."
-        )
-    return estimator.operator(state)

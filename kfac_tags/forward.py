@@ -116,16 +116,19 @@ class Forward:
         flat = [a for per_loss in cotangents for a in per_loss]
         return self._backward(0, [a.astype(like.dtype) for a, like in zip(flat, self._inputs)])
 
-    def push(self, direction: Leaves) -> list[tuple[Array, ...]]:
-        """How the inputs of each loss change along `direction`."""
-        flat = iter(self._tangents(self.like_params(direction)))
+    def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
+        """How the inputs of each loss change along `direction`.
+
+        Unless `exactly`, a model with a `custom_vjp` gets central differences.
+        """
+        flat = iter(self._tangents(self.like_params(direction), exactly))
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
 
     def _inputs_at(self, params: Leaves) -> list[Array]:
         values = self.run(self.model.graph, params, read=self._ends)[1]
         return [values[var] for var in self._ends]
 
-    def _tangents(self, direction: Leaves) -> list[Array]:
+    def _tangents(self, direction: Leaves, exactly: bool) -> list[Array]:
         opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.model.path)
 
         # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
@@ -140,6 +143,9 @@ class Forward:
             return transposed(direction)
         if opaque == {"while"}:
             return forward_mode(direction)
+        if exactly:
+            zeros = [jnp.zeros_like(a) for a in self._inputs]
+            return jax.vjp(lambda c: self._backward(0, c)[0], zeros)[1](direction)[0]
         # A user's backward rule need not be linear, or even be written in JAX.
         return self._differences(direction)
 

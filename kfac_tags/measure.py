@@ -48,12 +48,12 @@ def measure(forward: Forward, key: Array) -> EstimatorState:
     return meter.finish(total)
 
 
-def _flat(a: Array) -> Array:
+def flat(a: Array) -> Array:
     """[*rows, group, n] -> [row, group, n]."""
     return a.reshape(-1, *a.shape[-2:])
 
 
-def _times(rows: Array, slope: Any) -> Array:
+def times(rows: Array, slope: Any) -> Array:
     return rows if slope is None else rows * jnp.asarray(slope, rows.dtype)
 
 
@@ -77,10 +77,10 @@ class _Meter:
         )
 
     def _outputs(self, use: Use, sites: dict[Any, Array]) -> Array:
-        return _flat(use.kind.outputs(sites[use.y])).astype(self.layout.dtype)
+        return flat(use.kind.outputs(sites[use.y])).astype(self.layout.dtype)
 
     def _output_rows(self, term: list[Use], group: Group, rows: dict[Use, Array]) -> Array:
-        return self._pool({use: _times(rows[use], group.slopes[use][1]) for use in term})
+        return self._pool({use: times(rows[use], group.slopes[use][1]) for use in term})
 
     def backward(self, cotangents: probes.Cotangents) -> _Pass:
         params, sites = self.forward.pull(cotangents)
@@ -110,7 +110,7 @@ class _Meter:
         for use in self.model.match.elementwise:
             grads = self._outputs(use, sites)
             if use.x is not None:
-                inputs = _flat(use.kind.inputs(self.forward.values[use.x]))
+                inputs = flat(use.kind.inputs(self.forward.values[use.x]))
                 grads = jnp.where(grads == 0, 0, grads * inputs.astype(grads.dtype))
             scatter = functools.partial(use.source.scatter, shapes=self.layout.shapes)
             slope = jnp.asarray(use.source.slope(), grads.dtype)
@@ -147,24 +147,24 @@ class _Meter:
             return jnp.ones_like(like)
         taken = self.forward.values[active]
         taken = lax.broadcast_in_dim(taken, use.y.stacked_shape, range(taken.ndim))
-        return _flat(use.kind.outputs(taken)).any(-1)
+        return flat(use.kind.outputs(taken)).any(-1)
 
     def _inputs(self, use: Use, group: Group, mask: Array, size: int) -> Array:
         assert use.x is not None
-        rows, dtype = _flat(use.kind.inputs(self.forward.values[use.x])), self.layout.dtype
-        rows = jax.nn.one_hot(rows[..., 0], size, dtype=dtype) if _is_lookup(use) else rows
+        rows, dtype = flat(use.kind.inputs(self.forward.values[use.x])), self.layout.dtype
+        rows = jax.nn.one_hot(rows[..., 0], size, dtype=dtype) if is_lookup(use) else rows
         if group.has_bias:
             rows = lax.pad(rows, jnp.ones((), rows.dtype), [(0, 0, 0), (0, 0, 0), (0, 1, 0)])
-        return jnp.where(mask[..., None], _times(rows.astype(dtype), group.slopes[use][0]), 0)
+        return jnp.where(mask[..., None], times(rows.astype(dtype), group.slopes[use][0]), 0)
 
     def _counts(self, use: Use, group: Group, mask: Array, size: int) -> Array:
         """The input factor of a lookup, without its one-hot rows."""
         assert use.x is not None
-        ids = _flat(use.kind.inputs(self.forward.values[use.x]))[..., 0]
+        ids = flat(use.kind.inputs(self.forward.values[use.x]))[..., 0]
         counts = jnp.zeros((ids.shape[1], size), self.layout.dtype)
         hits = (mask & (ids >= 0)).astype(counts.dtype)
         slope = group.slopes[use][0]
-        return _times(_times(counts.at[jnp.arange(len(counts)), ids].add(hits), slope), slope)
+        return times(times(counts.at[jnp.arange(len(counts)), ids].add(hits), slope), slope)
 
     def _input_rows(
         self, term: list[Use], group: Group, masks: dict[Use, Array], size: int
@@ -184,7 +184,7 @@ class _Meter:
             assert use.x is not None
             x, expands = self.forward.values[use.x], use not in self.examples
             plain = expands and not diagonal and group.slopes[use][0] is None
-            if expands and _is_lookup(use):
+            if expands and is_lookup(use):
                 sums.append(self._counts(use, group, masks[use], size))
             elif plain and patches.is_suited(use.kind, x.shape, masks[use]):
                 x = x.astype(dtype)
@@ -247,5 +247,5 @@ class _Meter:
         diagonals.update({i: diagonals[i] - mean for i, mean in means.items()})
 
 
-def _is_lookup(use: Use) -> bool:
+def is_lookup(use: Use) -> bool:
     return isinstance(kinds.innermost(use.kind), kinds.Lookup)

@@ -12,10 +12,10 @@ from kfac_tags.tracer.tracing import PerShape
 class Models:
     """The `Model` of a loss for each shape of its arguments. Reports each fallback once."""
 
-    def __init__(self, loss: LossFunction, options: Options) -> None:
+    def __init__(self, loss: LossFunction, options: Options, needs_blocks: bool = True) -> None:
         if not callable(loss):
             raise TypeError(f"The loss at {here()} is not a function. Pass `loss(params, batch)`.")
-        self.loss, self.options = loss, options
+        self.loss, self.options, self._needs_blocks = loss, options, needs_blocks
         self.layouts: list[Layout] = []
         self._reported: set[str] = set()
         self._known = PerShape(self._prepare)
@@ -30,9 +30,8 @@ class Models:
 
     def _prepare(self, params: Any, batch: Any) -> Model:
         model = Model(self.loss, params, batch, self.options)
-        if new := {
-            path: why for path, why in model.fallbacks.items() if path not in self._reported
-        }:
+        new = {path: why for path, why in model.fallbacks.items() if path not in self._reported}
+        if new and self._needs_blocks:
             message = fallback_message(model, new)
             if self.options.strict:
                 raise FallbackError(message)

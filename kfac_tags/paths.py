@@ -1,7 +1,7 @@
 """Choosing parameters by their paths."""
 
 import fnmatch
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,12 @@ import jax
 from kfac_tags.errors import here
 
 Paths = str | Sequence[str] | Callable[[str], bool]
+
+
+def others(chosen: Collection[int], params: Any) -> Callable[[str], bool]:
+    """Names the leaves of `params` whose numbers are not `chosen`."""
+    every = enumerate(jax.tree.leaves_with_path(params))
+    return {jax.tree_util.keystr(path) for i, (path, _) in every if i not in chosen}.__contains__
 
 
 def select(argument: str, paths: Paths, params: Any) -> set[int]:

@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags.by_example import Cotangents, scaled
 from kfac_tags.forward import Forward, weighted
+from kfac_tags.graph_matcher.axes import Digit
 from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.losses import Loss, Score
 from kfac_tags.model import Model
+from kfac_tags.tracer.graph import Var
 
-Cotangents = list[tuple[Array, ...]]
 Parts = list[tuple[int, bool]]  # a shape, and whether the indices of each axis share a pass
 
 
@@ -37,22 +39,25 @@ def sampled(forward: Forward, key: Array) -> Cotangents:
     return [_through_root(f, [signs(next(keys), a) for a in f.inputs]) for f in forward.losses]
 
 
-def empirical(forward: Forward, key: Array) -> Cotangents:
-    """Each example's gradient, with a random sign that keeps coupled examples apart."""
+def gradients(forward: Forward) -> Cotangents:
+    """The derivative of each loss value with respect to its inputs, without its weight."""
 
-    def cotangents(loss: Loss, line: str) -> tuple[Array, ...]:
+    def of(loss: Loss, line: str) -> tuple[Array, ...]:
         if loss.targets is None and loss.family.needs_targets:
             raise ValueError(
-                f'mode="empirical" needs targets, and the loss at {line} was tagged without them. '
-                'Pass them to the tag, or use mode="sampled".'
+                f'The gradients of examples, as in mode="empirical", need targets, and the loss at '
+                f"{line} was tagged without them. Pass them to the tag."
             )
-        grads = jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())(loss.inputs)
-        leading = loss.weight.shape[:1]
-        sign = signs(key, jnp.zeros(leading, grads[0].dtype))
-        sign = sign.reshape(leading + (1,) * (grads[0].ndim - len(leading)))
-        return weighted(loss, [sign * grad for grad in grads])
+        return jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())(loss.inputs)
 
-    return [cotangents(loss, tag.line) for loss, tag in zip(forward.losses, forward.model.tags)]
+    return [of(loss, tag.line) for loss, tag in zip(forward.losses, forward.model.tags)]
+
+
+def empirical(forward: Forward, key: Array) -> Cotangents:
+    """Each example's gradient, with a random sign that keeps coupled examples apart."""
+    rows, dtype = forward.model.rows.separate, forward.model.layout.dtype
+    sign = signs(key, jnp.zeros(rows.count, dtype))
+    return scaled(forward, list(map(weighted, forward.losses, gradients(forward))), sign)
 
 
 def mean_scores(forward: Forward) -> Iterator[tuple[int, Cotangents]]:
@@ -67,25 +72,37 @@ def _passes(parts: Parts | None) -> int:
     return 0 if parts is None else math.prod(n for n, shared in parts if not shared)
 
 
-def _exact_parts(model: Model) -> list[Parts | None]:
+def _example_parts(shape: tuple[int, ...], digit: Digit | None) -> Parts:
+    """Only the examples share a pass."""
+    size = digit.size if digit else 1
+    inner = digit.stride * math.prod(shape[digit.axis + 1 :]) if digit else 1
+    return [(math.prod(shape) // (size * inner), False), (size, True), (inner, False)]
+
+
+def _exact_parts(model: Model, by_example: bool) -> list[Parts | None]:
+    def parts(var: Var, number: int) -> Parts:
+        if by_example:
+            return _example_parts(var.stacked_shape, model.rows.separate.of_loss[number])
+        return model.rows.independent(var, model.tags[number].params["family"].event_ndim)
+
     trained = model.match.facts.trained | {use.y for use in model.match.elementwise}
     return [
-        model.rows.independent(var, tag.params["family"].event_ndim)
-        if var in trained and var.size
-        else None
-        for tag in model.tags
+        parts(var, number) if var in trained and var.size else None
+        for number, tag in enumerate(model.tags)
         for var in loss_inputs([tag])
     ]
 
 
-def count_passes(model: Model) -> int:
+def count_passes(model: Model, by_example: bool = False) -> int:
     """The backward passes that one update of the curvature takes."""
-    return sum(map(_passes, _exact_parts(model))) if model.options.mode == "exact" else 1
+    return (
+        sum(map(_passes, _exact_parts(model, by_example))) if model.options.mode == "exact" else 1
+    )
 
 
-def exact(forward: Forward) -> tuple[int, Callable[[Array], Cotangents]]:
+def exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[Array], Cotangents]]:
     """The number of passes, and the cotangents of each: one column of each independent row."""
-    every = _exact_parts(forward.model)
+    every = _exact_parts(forward.model, by_example)
     starts = list(itertools.accumulate(map(_passes, every), initial=0))
 
     def column(parts: Parts | None, index: Array, like: Array) -> Array:

@@ -17,7 +17,7 @@ def inner_products(vectors: Sequence[Leaves]) -> Array:
     return jnp.array([[upper[min(i, j), max(i, j)] for j in range(n)] for i in range(n)])
 
 
-def _whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
+def whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
     """Tangents whose squared length is their quadratic form in the loss's curvature."""
     root = jax.linear_transpose(
         lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
@@ -30,7 +30,7 @@ def gauss_newton(forward: Forward, directions: Sequence[Leaves]) -> Array:
     images = []
     for direction in directions:
         pairs = zip(forward.losses, forward.push(direction))
-        images.append(dict(enumerate(a for pair in pairs for a in _whitened(*pair))))
+        images.append(dict(enumerate(a for pair in pairs for a in whitened(*pair))))
     return inner_products(images)
 
 

@@ -1,7 +1,10 @@
 """Promise 5: splitting a batch over devices or into micro-batches changes nothing."""
 
 import functools
+import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -189,3 +192,14 @@ def test_missing_and_unknown_axis_names_are_refused():
         )(x)
     with pytest.raises(ValueError, match=r"'date' \(test_devices\.py.*no axis"):
         named.step(w, state, x)
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one():
+    script = pathlib.Path(__file__).parents[1] / "examples" / "distributed.py"
+    printed = subprocess.check_output(
+        [sys.executable, script, "--steps", "6"], text=True, timeout=400
+    )
+    losses = dict(re.findall(r"(jit|shard_map|process \d): loss (\d\.\d{6})", printed))
+    assert len(losses) == 4
+    np.testing.assert_allclose([float(a) for a in losses.values()], float(losses["jit"]), rtol=1e-3)

@@ -6,14 +6,17 @@ import itertools
 import math
 import pathlib
 import time
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from examples.checkpoints import Checkpoints
 from examples.ferminet import molecules, network, sampler, vmc
 
 COLUMNS = ("step", "seconds", "energy", "variance", "acceptance")
+SAVE_PERIOD = 100
 
 
 def count(text: str) -> int:
@@ -40,6 +43,7 @@ def arguments() -> tuple[argparse.Namespace, molecules.Molecule]:
     parser.add_argument(
         "--out", type=pathlib.Path, default="out", help="folder for the log and the plot"
     )
+    parser.add_argument("--checkpoints", type=pathlib.Path, help="a folder to save to and resume")
     args = parser.parse_args()
     if args.learning_rate is not None and not 0 < args.learning_rate < math.inf:
         parser.error("--learning-rate must be positive")
@@ -73,7 +77,7 @@ def main() -> None:
     args, molecule = arguments()
     problem, started = vmc.Vmc(molecule), time.perf_counter()
     steps = None if args.seconds else args.steps or (1000 if molecule.electrons <= 2 else 2000)
-    training = problem.train(
+    advance, training = problem.start(
         network.init(molecule, args.seed),
         sampler.init(molecule, args.walkers, args.seed),
         args.optimizer,
@@ -81,24 +85,37 @@ def main() -> None:
     )
     args.out.mkdir(parents=True, exist_ok=True)
     name = args.out / f"{pathlib.Path(args.system).stem}-{args.optimizer}"
-    log = []
+    log: list[Any] = []
+    saved = args.checkpoints and Checkpoints(args.checkpoints)
+    if saved and saved.step is not None:
+        training, notes = saved.restore(training)
+        log = notes["log"]
+        started = time.perf_counter() - log[-1][1]
+
+    def is_done() -> bool:
+        return len(log) >= steps if steps else bool(log) and log[-1][1] >= args.seconds
+
     with (
         open(f"{name}.csv", "w", newline="", buffering=1) as file,
-        tqdm(desc="train", total=steps, mininterval=1) as bar,
+        tqdm(desc="train", total=steps, initial=len(log), mininterval=1) as bar,
     ):
         writer = csv.writer(file)
-        writer.writerow(COLUMNS)
-        for step in itertools.count(1):
-            params, walkers, energies = next(training)
+        writer.writerows([COLUMNS, *log])
+        while not is_done():
+            training = advance(training)
+            energies, acceptance = (
+                np.asarray(training.energies, float),
+                float(training.walkers.acceptance),
+            )
             seconds = round(time.perf_counter() - started, 3)
-            log.append((step, seconds, energies.mean(), energies.var(), float(walkers.acceptance)))
+            log.append((len(log) + 1, seconds, energies.mean(), energies.var(), acceptance))
             writer.writerow(log[-1])
             bar.set_postfix_str(f"{np.mean([row[2] for row in log[-50:]]):.4f} Ha", refresh=False)
             bar.update()
-            if step == steps or (args.seconds and seconds >= args.seconds):
-                break
+            if saved and (len(log) % SAVE_PERIOD == 0 or is_done()):
+                saved.save(len(log), training, {"log": log})
 
-    samples = itertools.islice(problem.measure(params, walkers), args.samples)
+    samples = itertools.islice(problem.measure(training.params, training.walkers), args.samples)
     energy, error = vmc.mean_and_error(
         np.stack(list(tqdm(samples, "measure", args.samples, mininterval=1)))
     )
@@ -107,7 +124,7 @@ def main() -> None:
             f"The energy is not finite. See {name}.csv, and try a lower --learning-rate."
         )
     plot(np.array(log), energy, molecule.reference, pathlib.Path(f"{name}.png"))
-    print(f"trained for {step} steps in {seconds:.0f} s; wrote {name}.csv and {name}.png")
+    print(f"trained for {len(log)} steps in {log[-1][1]:.0f} s; wrote {name}.csv and {name}.png")
     if molecule.reference is not None:
         gap = 1e3 * (energy - molecule.reference)
         print(f"{gap:+.2f} mHa from the reference, {molecule.reference} Ha")

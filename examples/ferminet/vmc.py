@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,15 @@ MOVES = 6  # between two samples
 BURN_IN = 50  # samples
 RATES = {"kfac": 0.1, "adam": 0.01}
 HALF_RATE_AFTER = 500  # steps
+
+
+class Training(NamedTuple):
+    """All that a checkpoint must hold."""
+
+    params: Params
+    state: Any
+    walkers: Walkers
+    energies: Array
 
 
 def clip(energies: Array) -> Array:
@@ -84,16 +93,18 @@ class Vmc:
 
         return step, tx.init(params)
 
-    def train(
+    def start(
         self, params: Params, walkers: Walkers, optimizer: str, rate: float
-    ) -> Iterator[tuple[Params, Walkers, np.ndarray]]:
-        """Yields the parameters, the walkers and their local energies after each step."""
+    ) -> tuple[Callable[[Training], Training], Training]:
+        """A function that takes one step, and where it starts."""
         walkers, energies = self._burn_in(params, walkers)
-        step, state = self._optimizer(optimizer, rate, params, (walkers.electrons, energies))
-        while True:
-            params, state, *_ = step(params, state, (walkers.electrons, energies))
-            walkers, energies = self.sample(params, sampler.adapt(walkers))
-            yield params, walkers, np.asarray(energies)
+        update, state = self._optimizer(optimizer, rate, params, (walkers.electrons, energies))
+
+        def step(old: Training) -> Training:
+            params, state, *_ = update(old.params, old.state, (old.walkers.electrons, old.energies))
+            return Training(params, state, *self.sample(params, sampler.adapt(old.walkers)))
+
+        return step, Training(params, state, walkers, energies)
 
     def measure(self, params: Params, walkers: Walkers) -> Iterator[np.ndarray]:
         """Yields local energies that are not clipped, with frozen parameters and step width."""

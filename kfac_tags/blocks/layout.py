@@ -41,6 +41,11 @@ class Layout:
     diagonals: tuple[int, ...]
     dtype: Any  # of the curvature; at least float32, below which factors lose definiteness
 
+    @property
+    def trained(self) -> set[int]:
+        """The leaves that have a block or a diagonal."""
+        return {*self.diagonals, *(i for block in self.blocks for i in block.source.leaves)}
+
     def outside_blocks(self, leaf: int) -> Array | bool:
         """Which elements of a leaf lie in no Kronecker block."""
         outside: Any = True
@@ -94,8 +99,10 @@ def make_layout(
     for group in sorted(groups, key=lambda group: group.start):
         by_leaf[group.source.leaves[0]].append(group)
         covered.update(group.covers)
+    shapes = tuple(var.shape for var in leaves)
+    diagonals = tuple(i for i in trained if covered[i] < math.prod(shapes[i]))
     block_names = {
-        group: names[leaf] + (f"#{i}" if len(sharing) > 1 else "")
+        group: names[leaf] + (f"#{i}" if len(sharing) > 1 or leaf in diagonals else "")
         for leaf, sharing in by_leaf.items()
         for i, group in enumerate(sharing)
     }
@@ -110,8 +117,6 @@ def make_layout(
         size = sum(group.covers.values())
         return Block(block_names[group], group.source, diagonal, len(group.terms) > 1, size)
 
-    shapes = tuple(var.shape for var in leaves)
-    diagonals = tuple(i for i in trained if covered[i] < math.prod(shapes[i]))
     wide = any(leaves[i].dtype == jnp.float64 for i in trained)
     dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
     return Layout(tree, names, shapes, tuple(map(block, groups)), diagonals, dtype)

@@ -1,8 +1,10 @@
 """Which rows of each layer belong to which example, and which rows of a loss are independent."""
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from kfac_tags.graph_matcher.axes import Axes, Digit, canonical_digit
 from kfac_tags.graph_matcher.facts import loss_inputs
@@ -12,6 +14,12 @@ from kfac_tags.primitives import with_role
 from kfac_tags.tracer.graph import Graph, Node, Var
 
 _ROWS, _FEATURES = 0, 2
+
+
+class Examples(NamedTuple):
+    count: int
+    of_loss: list[Digit | None]  # in the index of its values; None gives all to the first example
+    of_use: dict[Use, Digit]  # in the rows of each layer in which no row's cotangent mixes examples
 
 
 class Rows:
@@ -32,8 +40,12 @@ class Rows:
     def _place(self, use: Use, digit: Digit) -> Digit | None:
         return canonical_digit(use.kind, use.y, digit)
 
-    def _find_examples(self) -> dict[Use, Digit]:
-        """The batch axis is the leading axis of the batch that ends up outermost in a loss."""
+    @functools.cached_property
+    def _batch_axis(self) -> tuple[Any, list[tuple[Var, Digit]] | None]:
+        """Where each leading axis of the batch goes, and where the batch axis lies in the losses.
+
+        That is the one that ends up outermost. A batch of one has None.
+        """
         arrays = [var for var in self._match.facts.batch if var.shape]
         leading = [(v, Digit(0, 1, v.shape[0])) for v in arrays if v.shape[0] > 1]
         forward = self._axes.spread(leading)
@@ -47,19 +59,51 @@ class Rows:
         ]
         first = min((digit for _, digit in ends), key=lambda d: (d.axis, -d.stride), default=None)
         if len(leading) < len(arrays) and (first is None or first.axis):
-            return dict.fromkeys(self._match.uses, Digit(_ROWS, 1, 1))  # a batch of one
-        if first is None:
+            return forward, None
+        chosen = [end for end in ends if first and end[1].size == first.size]
+        return forward, sorted(chosen, key=lambda end: (end[1].axis, -end[1].stride))
+
+    def _find_examples(self) -> dict[Use, Digit]:
+        forward, ends = self._batch_axis
+        if ends is None:
+            return dict.fromkeys(self._match.uses, Digit(_ROWS, 1, 1))
+        if not ends:
             return {}
         # An array of zeros, such as a first hidden state, has a batch axis that no input gave it.
-        backward = self._axes.spread((end for end in ends if end[1].size == first.size), back=True)
+        backward = self._axes.spread(ends, back=True)
         examples = {}
         for use in self._match.uses:
-            digits = (d for d in forward[use.y] | backward[use.y] if d.size == first.size)
+            digits = (d for d in forward[use.y] | backward[use.y] if d.size == ends[0][1].size)
             places = {self._canonical(use, digit) for digit in digits}
             rows = [place for place in places if place and place.axis == _ROWS]
             if len(rows) == 1:
                 examples[use] = rows[0]
         return examples
+
+    @functools.cached_property
+    def separate(self) -> Examples:
+        """Where the batch axis is lost, the examples are the leading axis of the first loss."""
+        ends, uses = self._batch_axis[1], self._match.uses
+        if ends is None:
+            return Examples(1, [None] * len(self._tags), dict.fromkeys(uses, Digit(_ROWS, 1, 1)))
+        inputs = [loss_inputs([tag]) for tag in self._tags]
+        rows = [
+            each[0].stacked_shape[: len(each[0].stacked_shape) - tag.params["family"].event_ndim]
+            for each, tag in zip(inputs, self._tags)
+        ]
+        count = ends[0][1].size if ends else math.prod(rows[0][:1])
+        of_loss, places = [], collections.defaultdict(set)
+        for each, shape in zip(inputs, rows):
+            leading = Digit(0, 1, count) if shape[:1] == (count,) else None
+            of_loss.append(digit := next((d for var, d in ends if var in each), leading))
+            for var in each:
+                found = self._axes.prove(var, digit, self._trained) if digit else None
+                for use in uses:
+                    if found is None or use.y in found:
+                        known = found and found[use.y]
+                        places[use].add(known and self._canonical(use, known))
+        single = {use: found.pop() for use, found in places.items() if len(found) == 1}
+        return Examples(count, of_loss, {u: d for u, d in single.items() if d and d.axis == _ROWS})
 
     def independent(self, var: Var, event_ndim: int) -> list[tuple[int, bool]]:
         """Splits the shape of a loss's input into (size, whether its indices share a pass)."""

@@ -26,7 +26,7 @@ class Costs(NamedTuple):
     largest_array: jax.ShapeDtypeStruct
 
 
-def _node_flops(node: Node) -> int:
+def node_flops(node: Node) -> int:
     if node.name == "dot_general":
         contracted = node.params["dimension_numbers"][0][0]
         return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
@@ -53,7 +53,7 @@ def _flops(graph: Graph, needed: set[Var]) -> int:
     for node in graph.nodes:
         if not needed.isdisjoint(node.outputs):
             bodies = max((_flops(body, needed) for body in node.bodies), default=0)
-            total += _node_flops(node) + bodies * node.params.get("length", 1)
+            total += node_flops(node) + bodies * node.params.get("length", 1)
     return total
 
 

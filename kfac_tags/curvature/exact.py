@@ -1,0 +1,275 @@
+"""The exact Gauss-Newton matrix, Hessian and empirical Fisher matrix, known by their products."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags import by_example, devices, krylov, paths, probes, quadratic
+from kfac_tags.curvature import streams
+from kfac_tags.errors import NoLossError, check_count, check_number, here
+from kfac_tags.forward import Forward, Leaves, weighted
+from kfac_tags.losses import Score
+from kfac_tags.model import LossFunction, Options
+from kfac_tags.models import Models
+from kfac_tags.operators import Operator, check_damping
+from kfac_tags.passes import Found, Passes
+
+MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
+Product = Callable[[Forward, Leaves], Leaves]
+
+
+def _ggn(forward: Forward, vector: Leaves) -> Leaves:
+    cotangents = []
+    for loss, tangents in zip(forward.losses, forward.push(vector, exactly=True)):
+        white = quadratic.whitened(loss, tangents)
+        if loss.family == Score(centre=True):
+            white = (white[0] - white[0].mean(),)
+        cotangents.append(weighted(loss, loss.family.root(loss.inputs, loss.targets, white)))
+    return forward.pull(cotangents)[0]
+
+
+def _hessian(forward: Forward, vector: Leaves) -> Leaves:
+    def scalar(params: Leaves) -> Array:
+        return forward.run(forward.model.original, params, reverse=True)[0][0]
+
+    return jax.jvp(jax.grad(scalar), (forward.params,), (forward.like_params(vector),))[1]
+
+
+def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
+    roots = [weighted(*pair) for pair in zip(forward.losses, probes.gradients(forward))]
+    slopes = by_example.slopes(forward, roots, vector)
+    return forward.pull(by_example.scaled(forward, roots, slopes))[0]
+
+
+class _Products:
+    """The part of an exact operator that is no array."""
+
+    def __init__(self, name: str, product: Product, models: Models, progress: bool) -> None:
+        self.name, self._product, self._models, self.progress = name, product, models, progress
+        self.add = jax.jit(devices.automatic(lambda *args: (self._add(*args),), 0))
+
+    def _add(self, sums: Any, params: Any, batch: Any, vectors: Leaves) -> Any:
+        """Adds a batch's weight, and its weighted products with a stack of vectors, to `sums`."""
+        try:
+            passes = Passes(self._models, params, batch)
+        except NoLossError:
+            if self._product is not _hessian:
+                raise
+            weight, images = _untagged_hessian(self._models, params, batch, vectors)
+        else:
+
+            def look(forward: Forward, _: Any) -> Found:
+                product = functools.partial(self._product, forward)
+                return Found(
+                    jax.vmap(product)({i: vectors[i] for i in forward.params}), forward.count
+                )
+
+            images, weight, _ = passes.over(look)
+        new = {
+            i: jnp.where(weight > 0, weight * a.astype(sums[0].dtype), 0) for i, a in images.items()
+        }
+        return sums[0] + weight, {i: a + new[i] if i in new else a for i, a in sums[1].items()}
+
+
+def _untagged_hessian(models: Models, params: Any, batch: Any, vectors: Leaves) -> Any:
+    """Without a tagged loss, a batch weighs as many as its largest array has rows."""
+    options, (leaves, tree) = models.options, jax.tree.flatten(params)
+    frozen = paths.select("frozen", options.frozen, params)
+    trained = {
+        i: a
+        for i, a in enumerate(leaves)
+        if jnp.issubdtype(a.dtype, jnp.floating) and i not in frozen
+    }
+
+    def scalar(trained: Leaves) -> Array:
+        result = models.loss(tree.unflatten([trained.get(*p) for p in enumerate(leaves)]), batch)
+        return result[0] if options.has_aux else result
+
+    def product(vector: Leaves) -> Leaves:
+        tangent = {i: vector[i].astype(a.dtype) for i, a in trained.items()}
+        return jax.jvp(jax.grad(scalar), (trained,), (tangent,))[1]
+
+    arrays = [a for a in jax.tree.leaves(batch) if a.ndim]
+    return len(max(arrays, key=jnp.size)) if arrays else 1, jax.vmap(product)(vectors)
+
+
+class _Stream:
+    """Batches that are no pytree, as a static part of one."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self.batches = batches
+
+
+jax.tree_util.register_static(_Stream)
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["params", "batches"], meta_fields=["products"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ExactOperator(Operator):
+    """Each product reads all batches once."""
+
+    products: _Products
+    params: Any
+    batches: Any
+
+    def __repr__(self) -> str:
+        return f"<{self.products.name} operator: {self.size:,} parameters>"
+
+    @property
+    def domain(self) -> Any:
+        wide = any(jnp.result_type(a) == jnp.float64 for a in jax.tree.leaves(self.params))
+        dtype = jnp.float64 if wide else jnp.float32
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), dtype), self.params)
+
+    def _products(self, rows: Array) -> Array:
+        vectors, products = dict(enumerate(jax.vmap(self._split)(rows))), self.products
+        sums = jnp.zeros((), rows.dtype), jax.tree.map(jnp.zeros_like, vectors)
+        batches = self.batches.batches if isinstance(self.batches, _Stream) else self.batches
+        for batch in streams.read(products.name, batches, products.progress):
+            (sums,) = jax.block_until_ready(products.add(sums, self.params, batch, vectors))
+        flat = [sums[1][i].reshape(len(rows), vectors[i][0].size) for i in range(len(vectors))]
+        return jnp.concatenate(flat, axis=1) / jnp.maximum(sums[0], 1)
+
+    def __matmul__(self, vector: Any) -> Any:
+        return self._unravel(self._products(self._ravel(vector)[None])[0])
+
+    def solve(
+        self,
+        vector: Any,
+        damping: Any = 0.0,
+        *,
+        preconditioner: Operator | None = None,
+        tolerance: float | None = None,
+        max_steps: int = 1000,
+    ) -> Any:
+        """By conjugate gradients. Issues a `ConvergenceWarning` if the residual stays too large.
+
+        Args:
+            preconditioner: an approximation of this matrix, from `kfac` or `ekfac`.
+            tolerance: of the residual, relative to `vector`: 3e-5 in float32, 4e-11 in float64.
+        """
+        check_damping(damping)
+        b = self._ravel(vector)
+        tolerance = krylov.default_tolerance(b.dtype) if tolerance is None else tolerance
+        check_number("tolerance", tolerance, lambda t: t > 0, "a positive number")
+        check_count("max_steps", max_steps)
+
+        def product(x: Array) -> Array:
+            return self._products(x[None])[0] + damping * x
+
+        # An approximation may be singular where this matrix is not.
+        ridge = preconditioner and jnp.maximum(damping, 1e-6 * preconditioner.trace() / self.size)
+
+        def precondition(x: Array) -> Array:
+            return (
+                self._ravel(preconditioner.solve(self._unravel(x), ridge)) if preconditioner else x
+            )
+
+        return self._unravel(
+            krylov.conjugate_gradients(product, b, precondition, tolerance, max_steps)
+        )
+
+    def _dense(self, method: str, instead: str) -> Array:
+        if self.size > MOST_DECOMPOSED:
+            raise ValueError(
+                f"The exact `{method}` ({here()}) takes a product for each of the {self.size:,} "
+                f"parameters, and the limit is {MOST_DECOMPOSED:,}. Use {instead}."
+            )
+        return self.to_dense()
+
+    def _root(self, method: str, damping: Any) -> Array:
+        check_damping(damping)
+        dense = self._dense(method, "that of `kfac` or `ekfac`")
+        root = jnp.linalg.cholesky(dense + damping * jnp.eye(len(dense), dtype=dense.dtype))
+        if not isinstance(root, jax.core.Tracer) and not jnp.isfinite(root).all():
+            raise ValueError(
+                f"`{method}` ({here()}) needs a positive definite matrix, and with "
+                f"damping={damping} this is none. Raise `damping`."
+            )
+        return root
+
+    def diagonal(self) -> Any:
+        return self._unravel(jnp.diag(self._dense("diagonal", "`estimate_diagonal`")))
+
+    def trace(self) -> Array:
+        return jnp.trace(self._dense("trace", "`estimate_trace`"))
+
+    def logdet(self, damping: Any = 0.0) -> Array:
+        return 2 * jnp.log(jnp.diag(self._root("logdet", damping))).sum()
+
+    def sample(self, key: Array, damping: Any = 0.0) -> Any:
+        root = self._root("sample", damping)
+        noise = jax.random.normal(key, (len(root),), root.dtype)
+        return self._unravel(jax.scipy.linalg.solve_triangular(root.T, noise))
+
+
+def _operator(
+    name: str,
+    product: Product,
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    progress: bool,
+    options: dict[str, Any],
+) -> Operator:
+    streams.check_batches(name, batches, again=True)
+    models = Models(loss, Options.of(options), needs_blocks=False)
+    first, _ = streams.peek(name, batches)
+    try:
+        models.for_batch(params, first)
+    except NoLossError:
+        if product is not _hessian:
+            raise
+    kept = batches if type(batches) in (list, tuple) else _Stream(batches)
+    return ExactOperator(_Products(name, product, models, progress), params, kept)
+
+
+def ggn(
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Operator:
+    """The Gauss-Newton matrix of the tagged losses, which `kfac` approximates.
+
+    Batches are weighed as in `kfac`. Each product reads them again.
+    """
+    return _operator("ggn", _ggn, loss, params, batches, progress, options)
+
+
+def hessian(
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Operator:
+    """The Hessian of the mean of `loss`, with its untagged terms. It needs no tagged loss."""
+    return _operator("hessian", _hessian, loss, params, batches, progress, options)
+
+
+def empirical_fisher(
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    progress: bool = False,
+    **options: Any,
+) -> Operator:
+    """The sum of `u uᵀ` over the examples, where `u` sums `√weight · ∇value` over its loss values.
+
+    For the mean of one loss value per example, that is the mean of `∇loss ∇lossᵀ`.
+    """
+    return _operator(
+        "empirical_fisher", _empirical_fisher, loss, params, batches, progress, options
+    )

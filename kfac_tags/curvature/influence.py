@@ -1,0 +1,190 @@
+"""The influence of training examples on queries (Koh and Liang, 2017; Grosse et al., 2023)."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kfac_tags import by_example, probes
+from kfac_tags.blocks import factors
+from kfac_tags.blocks.operators import BlockOperator, EigenOperator
+from kfac_tags.curvature import streams
+from kfac_tags.curvature.fitting import Fitting
+from kfac_tags.curvature.squares import Squares
+from kfac_tags.errors import check_count, here
+from kfac_tags.forward import Forward, Leaves, weighted
+from kfac_tags.model import LossFunction, Options
+from kfac_tags.models import Models
+from kfac_tags.operators import check_damping
+
+MAX_QUERY_BYTES = 2**31
+
+
+class Top(NamedTuple):
+    """For each query, the highest scores first, and the places of their examples in the stream."""
+
+    scores: np.ndarray
+    indices: np.ndarray
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["params", "curvature", "count", "damping"],
+    meta_fields=["models"],
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Influence:
+    """A score is by how much a query's loss would rise if one training example were left out.
+
+    That is `∇L_queryᵀ (G + damping · I)⁻¹ ∇L_example / N` to first order, where the training loss
+    is the mean of `N` examples' `L`, and `G` is its curvature. So a helpful example scores above
+    zero. It is a pytree.
+    """
+
+    models: Models
+    params: Any
+    curvature: BlockOperator
+    count: Array  # the training loss's values of non-zero weight
+    damping: Array
+
+    def __repr__(self) -> str:
+        return f"<Influence under {self.curvature!r}>"
+
+    def _inverse(self) -> dict[str, Array]:
+        values = self.curvature.eigenvalues()
+        return {name: factors.reciprocal(a + self.damping) for name, a in values.items()}
+
+    def _gradients(self, models: Models, batch: Any) -> tuple[Forward, probes.Cotangents, Array]:
+        """The cotangents of the sum of the loss values, and each example's number of values."""
+        forward = Forward(models(self.params, batch), self.params, batch)
+        rows = forward.model.rows.separate
+        for tag, digit in zip(forward.model.tags, rows.of_loss):
+            if digit is None and rows.count > 1:
+                raise ValueError(
+                    f"The values of the loss at {tag.line} belong to no example, so they have no "
+                    "influence. Give them the batch axis, or write that term without a tag."
+                )
+        pairs = zip(forward.losses, probes.gradients(forward))
+        cotangents = [weighted(f, weighted(f, [forward.count * a for a in g])) for f, g in pairs]
+        counts = by_example.totals(forward, [f.weight != 0 for f in forward.losses])
+        return forward, cotangents, counts
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def _directions(self, models: Models, queries: Any) -> Leaves:
+        forward, cotangents, counts = self._gradients(models, queries)
+        needed = len(counts) * sum(a.size for a in forward.params.values()) * counts.itemsize
+        if needed > MAX_QUERY_BYTES:
+            raise ValueError(
+                f"The {len(counts):,} queries at {here()} need {needed / 2**30:,.1f} GiB, and the "
+                f"limit is {MAX_QUERY_BYTES / 2**30:.0f} GiB. Pass fewer at a time."
+            )
+        inverse = self._inverse()
+
+        def direction(query: Array) -> Leaves:
+            gradient = forward.pull(by_example.only(forward, cotangents, query))[0]
+            share = factors.reciprocal(counts[query]) / self.count
+            return {i: share * a for i, a in self.curvature.with_values(inverse, gradient).items()}
+
+        return lax.map(direction, jnp.arange(len(counts)))
+
+    @jax.jit
+    def _scores(self, directions: Leaves, batch: Any) -> Array:
+        forward, cotangents, _ = self._gradients(self.models, batch)
+        return lax.map(functools.partial(by_example.slopes, forward, cotangents), directions)
+
+    @jax.jit
+    def _own_scores(self, batch: Any) -> Array:
+        forward, cotangents, counts = self._gradients(self.models, batch)
+        layout, bases = self.curvature.layout, self.curvature.spectrum().bases
+        squares = Squares(forward, layout, bases, self._inverse())(cotangents)
+        return sum(squares.values()) * factors.reciprocal(counts) / self.count
+
+    def _stream(
+        self,
+        caller: str,
+        queries: Any,
+        batches: Iterable[Any],
+        loss: LossFunction | None,
+        progress: bool,
+    ) -> Iterator[np.ndarray]:
+        streams.check_batches(caller, batches)
+        models = (
+            self.models if loss is None else Models(loss, self.models.options, needs_blocks=False)
+        )
+        directions = self._directions(models, queries)
+        for batch in streams.read(caller, batches, progress):
+            yield np.asarray(self._scores(directions, batch))
+
+    def scores(
+        self,
+        queries: Any,
+        batches: Iterable[Any],
+        *,
+        query_loss: LossFunction | None = None,
+        progress: bool = False,
+    ) -> np.ndarray:
+        """[query, example], for one batch of `queries` and the examples of all `batches`."""
+        return np.hstack(list(self._stream("scores", queries, batches, query_loss, progress)))
+
+    def top_k(
+        self,
+        queries: Any,
+        batches: Iterable[Any],
+        k: int,
+        *,
+        harmful: bool = False,
+        query_loss: LossFunction | None = None,
+        progress: bool = False,
+    ) -> Top:
+        """The `k` highest scores of each query, or the lowest if `harmful`, in constant memory."""
+        check_count("k", k)
+        best, seen = None, 0
+        for scores in self._stream("top_k", queries, batches, query_loss, progress):
+            new = Top(scores, np.broadcast_to(seen + np.arange(scores.shape[1]), scores.shape))
+            seen += scores.shape[1]
+            both = new if best is None else Top(*map(np.hstack, zip(best, new)))
+            order = np.argsort(both.scores if harmful else -both.scores, kind="stable")[:, : int(k)]
+            best = Top(*(np.take_along_axis(a, order, 1) for a in both))
+        assert best is not None
+        return best
+
+    def self_influence(self, batches: Iterable[Any], *, progress: bool = False) -> np.ndarray:
+        """[example]: each example's score with itself as the query. Wrong labels score high."""
+        streams.check_batches("self_influence", batches)
+        read = streams.read("self_influence", batches, progress)
+        return np.concatenate([np.asarray(self._own_scores(batch)) for batch in read])
+
+
+def influence(
+    loss: LossFunction,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    damping: Any = None,
+    method: str = "ekfac",
+    key: Array | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Influence:
+    """Fits the curvature of the training `batches`, to score examples with.
+
+    Args:
+        damping: by default a tenth of the mean eigenvalue. For a model that was trained with an
+            L2 term, pass that term's curvature.
+        method: "ekfac" or "kfac". The other arguments are theirs.
+    """
+    if damping is not None:
+        check_damping(damping)
+    models = Models(loss, Options.of(options))
+    operator, count, _ = Fitting("influence", models, params, batches, key, progress)(method)
+    operator = EigenOperator(operator.layout, operator.format, operator.spectrum())
+    if damping is None:
+        size = sum(math.prod(operator.layout.shapes[i]) for i in operator.layout.trained)
+        damping = 0.1 * sum(a.sum() for a in operator.eigenvalues().values()) / size
+    return Influence(models, params, operator, count, jnp.asarray(damping, operator.layout.dtype))

@@ -1,0 +1,67 @@
+"""The variance of a model's outputs under a block-diagonal covariance, without the Jacobian."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags import paths
+from kfac_tags.blocks.operators import BlockOperator
+from kfac_tags.curvature.squares import Parts, Squares
+from kfac_tags.errors import describe
+from kfac_tags.forward import Forward
+from kfac_tags.loss_tags import squared_error
+from kfac_tags.model import Model, Options
+
+_ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken at once
+
+
+class Predictive(NamedTuple):
+    mean: Array
+    variance: Array
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def linearised(
+    function: Callable[[Any, Any], Array],
+    params: Any,
+    x: Any,
+    basis: BlockOperator,
+    covariances: Parts,
+) -> Predictive:
+    """`function(params, x)`, and `J Σ Jᵀ` for each element, where `Σ` is diagonal in `basis`."""
+
+    def loss(params: Any, x: Any) -> tuple[Array, Array]:
+        out = function(params, x)
+        if not isinstance(out, Array):
+            raise TypeError(
+                f"{describe(function)} returns a {type(out).__name__}. Pass a `model(params, x)` "
+                "that returns one array."
+            )
+        return squared_error(out, 0.0).sum(), out
+
+    layout = basis.layout
+    options = Options(has_aux=True, frozen=paths.others(layout.trained, params))
+    forward = Forward(Model(loss, params, x, options), params, x)
+    squares = Squares(forward, layout, basis.spectrum().bases, covariances)
+    mean, (digit,) = forward.value_and_grad()[1], forward.model.rows.separate.of_loss
+    count = digit.size if digit else 1
+    stride = digit.stride * math.prod(mean.shape[digit.axis + 1 :]) if digit else 1
+    outer = mean.size // (count * stride)
+
+    # One backward pass serves the same output of all examples.
+    def variance(output: Array) -> Array:
+        one = jax.nn.one_hot(output, outer * stride, dtype=layout.dtype).reshape(outer, 1, stride)
+        cotangent = jnp.broadcast_to(one, (outer, count, stride)).reshape(mean.shape)
+        return jnp.asarray(sum(squares([(cotangent,)]).values()))
+
+    each = sum(math.prod(use.y.stacked_shape) for use in forward.model.match.uses)
+    at_once = min(_ELEMENTS // max(each, 1), 64) if squares.is_light else 1
+    found = lax.map(
+        variance, jnp.arange(outer * stride), batch_size=at_once if at_once > 1 else None
+    )
+    return Predictive(mean, found.reshape(outer, stride, count).mT.reshape(mean.shape))
