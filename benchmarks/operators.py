@@ -48,7 +48,7 @@ def main() -> None:
     print("| Model | Method | Difference | curvlinops | kfac_tags | Times faster |")
     print("|---|---|---|---|---|---|")
     for (name, shapes), method in itertools.product(SHAPES.items(), (kt.kfac, kt.ekfac)):
-        draw = functools.partial(rng.standard_normal, dtype=np.float32)
+        draw: Any = functools.partial(rng.standard_normal, dtype=np.float32)
         params = [
             draw(part) * np.float32(np.prod(s[1:]) ** -0.5) for s in shapes for part in (s, s[0])
         ]

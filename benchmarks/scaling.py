@@ -11,7 +11,7 @@ import kfac_tags as kt
 from benchmarks.contestant import peak_bytes, started
 from examples import models
 
-CASES: dict[str, dict[str, int]] = {
+CASES: dict[str, dict[str, Any]] = {
     "4 blocks": {},
     "10 times the batch": {"scale": 10},
     "40 blocks": {"blocks": 40},

@@ -55,9 +55,7 @@ def compare(name: str, seeds: int, seconds: float) -> list[dict[str, race.Run]]:
         cells = [
             spread(values, 0) for values in (their_steps, our_steps, their_seconds, our_seconds)
         ]
-        print(
-            f"| {name} | {other} | {spread(targets, 3)} | {' | '.join(cells)} | {spread(sooner, 2)} |"
-        )
+        print("", name, other, spread(targets, 3), *cells, spread(sooner, 2), "", sep=" | ")
     ends = {who: [task.held_out(runs[who].params) for runs in races] for who in races[0]}
     print(
         "held out, at the end:", *(f"{who} {spread(a, 3)};" for who, a in ends.items()), flush=True

@@ -3,6 +3,7 @@
 import argparse
 import pathlib
 import sys
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -39,7 +40,7 @@ def main() -> None:
         for flag in (False, True)
     )
     figure = Figure(figsize=(11, 4.4), layout="constrained")
-    parts = figure.subfigures(1, 3, width_ratios=(1, SHOWN, SHOWN), wspace=0.05)
+    parts: Any = figure.subfigures(1, 3, width_ratios=(1, SHOWN, SHOWN), wspace=0.05)
     titles = ("query", "most helpful", "most harmful (flipped labels in red)")
     for part, title, shown in zip(parts, titles, (queries[:, None], helpful, harmful)):
         part.suptitle(title)

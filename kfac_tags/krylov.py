@@ -4,6 +4,7 @@ The loops run on the host, because a product may read a whole data set.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def conjugate_gradients(
         rate = length / jnp.vdot(direction, image, precision="highest")
         return steps + 1, x + rate * direction, residual - rate * image, direction, length
 
-    def report(error: float, steps: int) -> None:
+    def report(error: Any, steps: Any) -> None:
         remedy = "Raise `damping` or `max_steps`, or pass a `preconditioner` such as `kfac(...)`."
         _report("The conjugate gradient method", error, tolerance, int(steps), remedy)
 

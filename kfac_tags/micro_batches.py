@@ -50,7 +50,7 @@ class Split:
             return jax.random.fold_in(a, index) if is_key else a
 
         leaves, tree = jax.tree.flatten(self.batch)
-        return tree.unflatten([cut(i, a) for i, a in enumerate(leaves)])
+        return jax.tree.unflatten(tree, [cut(i, a) for i, a in enumerate(leaves)])
 
     def example(self) -> Any:
         """The shapes that the loss is called with."""
@@ -60,7 +60,7 @@ class Split:
         for i in self._cut:
             aval = jax.typeof(leaves[i])
             leaves[i] = jax.ShapeDtypeStruct((self.size, *aval.shape[1:]), aval.dtype)
-        return tree.unflatten(leaves)
+        return jax.tree.unflatten(tree, leaves)
 
 
 def merge(like: Any, parts: list[Any], shares: Array) -> Any:

@@ -87,7 +87,7 @@ class Optimizer:
         placed: Any = devices.replicated((params, batch))
         if placed is not None:
             leaves, names = jax.tree.leaves(params), model.layout.names
-            alike = {names[i]: devices.sharding_of(leaves[i]) or placed for i in model.params}
+            alike: Any = {names[i]: devices.sharding_of(leaves[i]) or placed for i in model.params}
             averages = self._settings.resolve(model).averages
             placed = OptimizerState(placed, placed, alike, alike if averages else {})
         return jax.jit(functools.partial(self._empty_state, model), out_shardings=placed)(key)

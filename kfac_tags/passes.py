@@ -1,7 +1,6 @@
 """Runs a model on every part of a batch, in micro-batches and on devices, and adds up."""
 
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,7 +82,7 @@ class Passes:
 
     def _in_turn(self, part: Callable[[Array | int, int], tuple[Any, Any]]) -> tuple[Any, Any]:
         split = self._split
-        whole = jax.jit(functools.partial(part, size=split.size))
+        whole = jax.jit(lambda index: part(index, split.size))
         indices = jnp.arange(split.whole)
 
         def add(totals: Any, index: Array) -> tuple[Any, Any]:

@@ -44,7 +44,10 @@ def test_format_1_resumes_on_eight_devices():
     assert state.preconditioner.sums.format == 1
     assert state.preconditioner.steps == checkpointed.STEPS
     assert all(np.any(a) for a in jax.tree.leaves((state.preconditioner, state.last_step)))
-    assert_close(advance(params, state)[0], unbroken()[1][0], 1e-3)
+    on_one = advance(*restore(FORMAT_1 / "run", start()))[0]
+    assert_close(advance(params, state)[0], on_one, 1e-3)
+    trained, first = (checkpointed.loss(p, checkpointed.batch(5)) for p in (params, start()[0]))
+    assert trained < first
 
 
 def test_format_1_curvature_opens():

@@ -40,6 +40,22 @@ def test_wavefunctions():
     assert run_page("docs/wavefunctions.md")["params"]["w"][0, 0] > 0
 
 
+def test_getting_started():
+    assert run_page("docs/getting-started.md")["stats"].loss < 1e-3
+
+
+def test_long_runs():
+    names = run_page("docs/long-runs.md")
+    assert (names["fault"].what, names["fault"].path) == ("input", "['w']")
+    assert names["state"].preconditioner.steps == 1
+
+
+def test_curvature():
+    names = run_page("docs/curvature.md")
+    assert names["posterior"].noise == pytest.approx(0.1, rel=0.2)
+    assert names["suspects"][0] == 7
+
+
 def test_api_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in kt.__all__ if not re.search(rf"\b{name}\b", text)] == []
@@ -53,3 +69,17 @@ def test_example_runs(command, tmp_path):
     printed = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert re.search(r"K-FAC: .* \d+\.\d+ after \d+ steps", printed)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("laplace", r"last layer: held-out log-likelihood -0\.\d+"),
+        ("influence", r"hold 1\d\d of the 200"),
+    ],
+)
+def test_curvature_example_runs(name, line, tmp_path):
+    arguments = [sys.executable, ROOT / "examples" / f"{name}.py", "--steps", "100", "--plot"]
+    assert re.search(line, subprocess.check_output([*arguments, tmp_path / "plot.png"], text=True))
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

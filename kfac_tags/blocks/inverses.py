@@ -89,7 +89,7 @@ def _invert(stack: Array, ridge: Array) -> Array:
         ridge = jnp.where(failed, jnp.maximum(10 * ridge, least), ridge)
         return tries + 1, ridge, failed, inverse
 
-    start = (
+    start: tuple[Array, ...] = (
         jnp.zeros_like(ridge, jnp.int32, ()),
         ridge,
         jnp.ones_like(ridge, bool),

@@ -87,7 +87,9 @@ def _untagged_hessian(models: Models, params: Any, batch: Any, vectors: Leaves) 
     }
 
     def scalar(trained: Leaves) -> Array:
-        result = models.loss(tree.unflatten([trained.get(*p) for p in enumerate(leaves)]), batch)
+        result = models.loss(
+            jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]), batch
+        )
         return result[0] if options.has_aux else result
 
     def product(vector: Leaves) -> Leaves:

@@ -25,7 +25,7 @@ from kfac_tags.preconditioner import check_key
 
 class Fitted(NamedTuple):
     operator: BlockOperator
-    count: Array  # the loss values of non-zero weight
+    weight: Array  # the loss values of non-zero weight
     extra: Any
 
 

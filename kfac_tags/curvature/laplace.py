@@ -126,8 +126,9 @@ class Posterior:
         roots = jax.tree.map(jnp.sqrt, self._covariances())
         moves = self.curvature.with_values(roots, self.curvature.noise(key))
         leaves, tree = jax.tree.flatten(self.mean)
-        return tree.unflatten(
-            [(a + moves[i]).astype(a.dtype) if i in moves else a for i, a in enumerate(leaves)]
+        return jax.tree.unflatten(
+            tree,
+            [(a + moves[i]).astype(a.dtype) if i in moves else a for i, a in enumerate(leaves)],
         )
 
     def predict(self, model: Callable[[Any, Any], Array], x: Any) -> Predictive:

@@ -1,10 +1,11 @@
 """Which rows of each layer belong to which example, and which rows of a loss are independent."""
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kfac_tags.graph_matcher.axes import Axes, Digit, canonical_digit
 from kfac_tags.graph_matcher.facts import loss_inputs
@@ -16,7 +17,8 @@ from kfac_tags.tracer.graph import Graph, Node, Var
 _ROWS, _FEATURES = 0, 2
 
 
-class Examples(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Examples:
     count: int
     of_loss: list[Digit | None]  # in the index of its values; None gives all to the first example
     of_use: dict[Use, Digit]  # in the rows of each layer in which no row's cotangent mixes examples
