@@ -56,7 +56,7 @@ def _autoencoder() -> Task:
         autoencoder.KFAC_BATCH,
         {
             "Adam": Baseline(optax.adam, 256, 6e-3, (2e-3, 4e-3, 6e-3, 9e-3, 1.4e-2), 3200),
-            "Muon": Baseline(_muon, 500, 1e-2, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 260),
+            "Muon": Baseline(_muon, 500, 2e-2, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 260),
         },
     )
 
@@ -79,7 +79,7 @@ def _transformer() -> Task:
         size,
         {
             "AdamW": Baseline(optax.adamw, size, 4e-3, (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2), 500),
-            "Muon": Baseline(_muon, size, 8e-3, (2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2), 420),
+            "Muon": Baseline(_muon, size, 1.6e-2, (2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2), 420),
         },
     )
 
