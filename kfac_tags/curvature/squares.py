@@ -43,6 +43,10 @@ class Squares:
         self, forward: Forward, layout: Layout, bases: Bases, weights: Parts | None = None
     ) -> None:
         self._forward, self._layout, self._bases, self._weights = forward, layout, bases, weights
+        if weights is not None:
+            # Where a leaf lies partly in a block, those elements count there.
+            names = {layout.names[i]: layout.outside_blocks(i) for i in layout.diagonals}
+            self._weights = weights | {name: weights[name] * own for name, own in names.items()}
         model = forward.model
         self._examples = model.rows.separate
         known = {(b.name, b.source.shape, b.source.leaves): b for b in layout.blocks}

@@ -41,4 +41,13 @@ def batch_norm():
     return model, draw(w=(3, 3), s=(3,), v=(3, 2)), normal(4, 3), [("w",), ("v",)]
 
 
+def packed():
+    """One leaf holds a weight and a shift."""
+
+    def model(p, x):
+        return jnp.tanh(x @ p["w"][:3]) * jnp.sin(x[:, :2] + p["w"][3])
+
+    return model, draw(w=(4, 2)), normal(4, 3), None
+
+
 ALL = [mlp, convnet, tied_recurrent, batch_norm]

@@ -35,7 +35,7 @@ def test_scores_agree_with_leave_one_out_refits_of_a_ridge_regression():
     assert_close(doubled, 2 * scores)
 
 
-@pytest.mark.parametrize("network", networks.ALL)
+@pytest.mark.parametrize("network", [*networks.ALL, networks.packed])
 def test_scores_equal_those_of_explicit_gradients(network):
     model, params, x, _ = network()
     flat, unravel = ravel_pytree(params)
