@@ -93,6 +93,11 @@ def automatic(function: Callable[..., tuple[Any, ...]], kept: int) -> Callable[.
     return wrapped
 
 
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, with the compiler choosing the shardings."""
+    return automatic(lambda *args: (function(*args),), 0)(*args)[0]
+
+
 def replicated(tree: Any) -> NamedSharding | None:
     """The sharding that copies an array to the devices of `tree`, if that lies on a mesh."""
     for leaf in jax.tree.leaves(tree):

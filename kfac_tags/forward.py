@@ -45,8 +45,9 @@ class Forward:
             tapped = dict(zip(self._sites, taps))
             outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
             # A scalar that the loss has averaged over devices is each device's own, as under pmap.
-            scalar = [devices.vary(a, axes) for a in outputs[:1]]
-            return (scalar, [values[v] for v in self._ends]), (outputs, [values[v] for v in read])
+            ends = outputs[:1], [values[v] for v in self._ends]
+            own = jax.tree.map(lambda a: devices.vary(a, axes), ends)
+            return own, (outputs, [values[v] for v in read])
 
         taps = zero_taps(self._sites)
         (self._scalar, self._inputs), self._pull, (self._outputs, values) = jax.vjp(
@@ -63,10 +64,7 @@ class Forward:
 
     def like_params(self, leaves: Leaves) -> Leaves:
         """`leaves` with the types of the parameters."""
-        return {
-            i: devices.vary(leaves[i].astype(a.dtype), devices.varying(jax.typeof(a)))
-            for i, a in self.params.items()
-        }
+        return {i: _typed_like(leaves[i], a) for i, a in self.params.items()}
 
     def _backward(
         self, scalar: float, cotangents: Sequence[Any]
@@ -114,7 +112,7 @@ class Forward:
     def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, dict[Var, Array]]:
         """The cotangents of the parameters and the layers' outputs, from those of each loss."""
         flat = [a for per_loss in cotangents for a in per_loss]
-        return self._backward(0, [a.astype(like.dtype) for a, like in zip(flat, self._inputs)])
+        return self._backward(0, list(map(_typed_like, flat, self._inputs)))
 
     def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change along `direction`.
@@ -165,6 +163,10 @@ class Forward:
 
         # Masked logits are infinite at both ends, and do not move.
         return [jnp.where(a == b, 0, a - b) / (2 * step) for a, b in zip(at(step), at(-step))]
+
+
+def _typed_like(a: Array, like: Array) -> Array:
+    return devices.vary(a.astype(like.dtype), devices.varying(jax.typeof(like)))
 
 
 def dot(a: Leaves, b: Leaves) -> Array:

@@ -33,7 +33,7 @@ class Passes:
     def __init__(self, models: Models, params: Any, batch: Any) -> None:
         options, self._models = models.options, models
         self.devices = devices.Devices.of(options.axis_name, params, batch)
-        self._params, batch = self.devices.local((params, batch))
+        self._params = self.devices.local(params)
         self._split = micro_batches.Split(batch, options.micro_batch_size, options.unsplit)
         first = batch if self._split.count == 1 else self._split.part(0, self._split.size)
         self.model, leaves = models(self._params, first), jax.tree.leaves(params)

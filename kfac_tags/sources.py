@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_tags import devices
+
 Shape = tuple[int, ...]
 
 
@@ -97,7 +99,7 @@ class Source:
 
     def scatter(self, array: jax.Array, shapes: Sequence[Shape]) -> dict[int, jax.Array]:
         """The transpose of `gather`: each element goes back to its leaf."""
-        like = {leaf: jax.typeof(array).update(shape=shapes[leaf]) for leaf in self.leaves}
+        like = {leaf: devices.zeros(shapes[leaf], jax.typeof(array)) for leaf in self.leaves}
         return jax.linear_transpose(lambda a: self.gather(a, array.dtype), like)(array)[0]
 
     def positions(self, numbered: Callable[[int], np.ndarray]) -> np.ndarray:

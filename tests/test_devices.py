@@ -111,6 +111,27 @@ def linear(w, x):
     return kt.squared_error(x @ w, 1.0).mean()
 
 
+@pytest.mark.parametrize("make", [kt.kfac, kt.ekfac, kt.ggn])
+def test_operators_take_explicitly_sharded_arrays(make):
+    grid, w, x = mesh(AxisType.Explicit), normal(8, 1), normal(16, 8)
+    sharded_w, sharded_x = jax.device_put((w, x), NamedSharding(grid, P("data")))
+    assert_close(make(linear, sharded_w, [sharded_x], mode="exact") @ sharded_w, x.T @ x @ w / 8)
+
+
+def test_model_state_that_the_loss_has_averaged_stays_shared():
+    def with_state(w, batch):
+        return linear(w, batch["x"]), batch["mean"] + lax.pmean((batch["x"] @ w).mean(0), "data")
+
+    w, batch = normal(3, 2), {"x": normal(16, 3), "mean": normal(2)}
+    opt = kt.Optimizer(
+        with_state, learning_rate=1, momentum=0, damping=1, has_aux=True, axis_name="data"
+    )
+    specs = (P(), P(), {"x": P("data"), "mean": P()})
+    step = jax.jit(jax.shard_map(opt.step, mesh=mesh(), in_specs=specs, out_specs=P()))
+    aux = step(w, opt.init(w, batch, key=KEY), batch)[2].aux
+    assert_close(aux, batch["mean"] + (batch["x"] @ w).mean(0))
+
+
 def test_micro_batches_join_aux_and_keep_named_leaves_whole():
     def with_aux(w, batch):
         out = (batch["x"] - batch["shift"]) @ w

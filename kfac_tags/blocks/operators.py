@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kfac_tags import devices
 from kfac_tags.blocks import factors, statistics
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
@@ -33,7 +34,6 @@ def decompose(curvature: Curvature) -> Spectrum:
     return spectrum
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:
     def to_block(block: Block, array: Array) -> Array:
         left, right = spectrum.bases[block.name]
@@ -44,7 +44,9 @@ def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict
     return layout.apply(leaves, to_block, lambda i, a: a * spectrum.values[layout.names[i]])
 
 
-_multiply = jax.jit(statistics.multiply, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict[int, Array]:
+    return devices.call(functools.partial(product, layout), *arrays)
 
 
 class BlockOperator(Operator):
@@ -72,7 +74,7 @@ class BlockOperator(Operator):
 
     def with_values(self, values: dict[str, Array], leaves: dict[int, Array]) -> dict[int, Array]:
         """The product of the trained `leaves` with the matrix that has other eigenvalues."""
-        return _apply(self.layout, self.spectrum()._replace(values=values), leaves)
+        return _compiled(_apply, self.layout, self.spectrum()._replace(values=values), leaves)
 
     def _power(self, leaves: dict[int, Array], damping: Any, power: float) -> Any:
         """The product with a negative power of `self + damping * I`."""
@@ -143,7 +145,10 @@ class KroneckerOperator(BlockOperator):
         return spectrum
 
     def __matmul__(self, vector: Any) -> Any:
-        return self._tree(_multiply(self.layout, self.curvature, self._floats(vector)), self._zeros)
+        return self._tree(
+            _compiled(statistics.multiply, self.layout, self.curvature, self._floats(vector)),
+            self._zeros,
+        )
 
     def diagonal(self) -> Any:
         layout, (blocks, diagonals) = self.layout, self.curvature

@@ -51,7 +51,7 @@ class _Products:
 
     def __init__(self, name: str, product: Product, models: Models, progress: bool) -> None:
         self.name, self._product, self._models, self.progress = name, product, models, progress
-        self.add = jax.jit(devices.automatic(lambda *args: (self._add(*args),), 0))
+        self.add = jax.jit(functools.partial(devices.call, self._add))
 
     def _add(self, sums: Any, params: Any, batch: Any, vectors: Leaves) -> Any:
         """Adds a batch's weight, and its weighted products with a stack of vectors, to `sums`."""
@@ -135,7 +135,7 @@ class ExactOperator(Operator):
         sums = jnp.zeros((), rows.dtype), jax.tree.map(jnp.zeros_like, vectors)
         batches = self.batches.batches if isinstance(self.batches, _Stream) else self.batches
         for batch in streams.read(products.name, batches, products.progress):
-            (sums,) = jax.block_until_ready(products.add(sums, self.params, batch, vectors))
+            sums = jax.block_until_ready(products.add(sums, self.params, batch, vectors))
         flat = [sums[1][i].reshape(len(rows), vectors[i][0].size) for i in range(len(vectors))]
         return jnp.concatenate(flat, axis=1) / jnp.maximum(sums[0], 1)
 

@@ -1,5 +1,6 @@
 """K-FAC and EK-FAC over a data set."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -90,11 +91,11 @@ class Fitting:
                 drawn = jax.random.fold_in(key, number * passes.count + index)
                 return Found(sums=(look(forward, drawn, given), extra))
 
-            return (passes.over(part).sums,)
+            return passes.over(part).sums
 
-        compiled, total = jax.jit(devices.automatic(of_batch, 0)), None
+        compiled, total = jax.jit(functools.partial(devices.call, of_batch)), None
         for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
-            (new,) = compiled(self._params, batch, given, self._key, i)
+            new = compiled(self._params, batch, given, self._key, i)
             if isinstance(new[0], statistics.EstimatorState):
                 check_state(new[0], self._models.layouts[0])
             # Waiting keeps the batches from piling up in the queue of the device.
