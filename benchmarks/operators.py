@@ -39,7 +39,7 @@ def loss(params: Any, batch: Any) -> jax.Array:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", help="a Python that has curvlinops")
-    parser.add_argument("--epochs", type=int, default=4, help="copies of the 5,000 digits")
+    parser.add_argument("--epochs", type=int, default=2, help="copies of the 5,000 digits")
     args = parser.parse_args()
 
     (x, y), rng = data.digits(), np.random.default_rng(0)

@@ -1,5 +1,7 @@
 """Each fast path against its plain formula."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import kfac_tags as kt
 from kfac_tags.blocks import factors, inverses, patches
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.statistics import Curvature
-from tests.reference import assert_close, normal
+from tests.reference import assert_close, draw, normal, regression
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -110,3 +112,22 @@ def test_convolution_factor_equals_that_of_jaxs_patches(
     change = np.einsum("roi,oi->ro", rows, v["w"].reshape(2, -1)) + mask.reshape(-1, 1) * v["b"]
     product = 2 * np.einsum("ro,roi->oi", change, rows).reshape(v["w"].shape)
     assert_close(jax.jit(lambda o, v: o @ v)(operator, v), {"w": product, "b": 2 * change.sum(0)})
+
+
+@pytest.mark.parametrize(("size", "groups"), [(7, 1), (3, 2)])
+def test_convolution_in_a_branch_is_right_and_has_its_features_last(size, groups):
+    def model(p, x):
+        h = jnp.tanh(
+            lax.conv_general_dilated(x, p["a"], (1, 1), "SAME", feature_group_count=groups)
+        )
+        return lax.conv(h, p["b"], (2, 2), "SAME")
+
+    params, x = draw(a=(4, 2 // groups, 3, 3), b=(3, 4, 3, 2)), normal(2, 2, size, size)
+    plain = lambda p: jnp.mean(model(p, x) ** 2)
+    product = jax.jit(lambda p: jax.jvp(jax.grad(plain), (p,), (p,))[1])(params)
+    assert_close(kt.hessian(regression(model), params, [x]) @ params, product)
+    if groups == 1:
+        opt = kt.Optimizer(regression(model), learning_rate=1, momentum=0, damping=1)
+        state = opt.init(params, x, key=jax.random.key(0))
+        text = jax.jit(opt.step).lower(params, state, x).compile().as_text()
+        assert set(re.findall(r"dim_labels=([\w>-]+)", text)) == {"b01f_01io->b01f"}

@@ -11,6 +11,7 @@ from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.forward import Forward
 from kfac_tags.measure import measure
 from kfac_tags.model import Model
+from kfac_tags.tracer import convolutions
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.tracing import trace
@@ -31,16 +32,9 @@ def node_flops(node: Node) -> int:
         contracted = node.params["dimension_numbers"][0][0]
         return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
     if node.name == "conv_general_dilated":
-        kernel = node.inputs[1]
-        filters = kernel.shape[node.params["dimension_numbers"].rhs_spec[0]]
-        # The zeros that dilation puts into the input are not necessary work.
-        return (
-            2
-            * node.outputs[0].size
-            * kernel.size
-            // filters
-            // math.prod(node.params["lhs_dilation"])
-        )
+        return convolutions.count_flops(node)
+    if node.name == "convolution":
+        return node.params["flops"]
     if node.name == "cholesky":
         return node.inputs[0].size * node.inputs[0].shape[-1] // 3
     if node.name == "triangular_solve":

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from kfac_tags import _compat, devices
+from kfac_tags.tracer import convolutions
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
 
@@ -133,6 +134,8 @@ class _Interpreter:
         if node.name in _RULES and self._must_enter(node):
             outputs, readings = _RULES[node.name](self, node, args, taps)
             env.update(zip(self.readings(*node.bodies), readings))
+        elif node.name == "conv_general_dilated" and not self.keep_tags:
+            outputs = convolutions.apply(node, *args)
         else:
             outputs = node.apply(*args)
         self._write(env, zip(node.outputs, outputs), taps)
