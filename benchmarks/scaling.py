@@ -14,7 +14,6 @@ from examples import models
 CASES: dict[str, dict[str, Any]] = {
     "4 blocks": {},
     "10 times the batch": {"scale": 10},
-    "40 blocks": {"blocks": 40},
     "48 blocks": {"blocks": 48},
 }
 
@@ -24,8 +23,7 @@ def growth() -> None:
     for label, options in CASES.items():
         for name, optimizer in (("Adam", "adam"), ("kfac_tags", "ours")):
             with started(optimizer, name="transformer", **options) as contestant:
-                # The deepest case is there for its compilation alone.
-                step = "" if label == "48 blocks" else f"{contestant():.2f} s"
+                step = f"{contestant():.2f} s"
                 memory = f"{contestant.peak_bytes / 2**20:,.0f} MiB"
                 print(
                     f"| {label} | {name} | {contestant.first:.1f} s | {step} | {memory} |",

@@ -12,7 +12,7 @@ from benchmarks.tasks import TASKS, Task
 from examples import race
 
 SECONDS_PER_POINT = 3
-OVERTIME = 1.3  # K-FAC may go on for this many budgets, so that a loss can be measured too
+OVERTIME = 1.2  # K-FAC may go on for this many budgets, so that a loss can be measured too
 
 
 def run(task: Task, name: str, seed: int, seconds: float, goal: float = -math.inf) -> race.Run:

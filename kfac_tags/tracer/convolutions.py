@@ -1,7 +1,7 @@
 """Convolutions that stay fast inside loops and branches on a CPU.
 
 XLA's fast CPU convolution needs the features last, and XLA only rearranges a convolution that way
-outside loops and branches. Inside them, one in another layout is some thirty times slower, and every
+outside loops and branches. Inside them, one in another layout is many times slower, and every
 backward convolution is in another layout. So the interpreter wraps each convolution in a primitive
 whose derivatives are the same primitive, and which rearranges them when it is lowered.
 """
