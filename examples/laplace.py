@@ -63,15 +63,25 @@ def report(name: str, p: np.ndarray, labels: np.ndarray, axes: Any) -> None:
 
 def digits(calibration: Any, entropies: Any, steps: int) -> None:
     x, y = data.digits()
-    params = classifier.train(x[:4000], y[:4000], 1e-6, steps)
-    batches = classifier.in_batches(x[:4000], y[:4000])
-    posterior = kt.laplace(classifier.loss, params, batches, progress=True).tune(per_layer=True)
+    params = classifier.train(x[:3500], y[:3500], 1e-6, steps)
+    batches = classifier.in_batches(x[:3500], y[:3500])
+    posterior = kt.laplace(classifier.loss, params, batches, progress=True).tune()
     last = kt.laplace(classifier.loss, params, batches, subset="head").tune()
+
+    def validation(candidate: kt.Posterior) -> float:
+        p = np.asarray(candidate.probabilities(classifier.logits, x[3500:4000]))
+        return np.log(p[np.arange(len(p)), y[3500:4000]]).mean()
+
+    # Weights that were trained with hardly any prior are far from the mode under the tuned one,
+    # and that posterior is too wide. Digits that were kept aside choose a better precision.
+    candidates = [posterior.replace(prior_precision=p) for p in np.geomspace(0.1, 1000, 13)]
+    chosen = max(candidates, key=validation)
     angles, images = np.arange(4), x[4000:].reshape(-1, 28, 28)
     for name, predict in (
         ("trained", lambda x: jax.nn.softmax(classifier.logits(params, x))),
-        ("Laplace, all layers", lambda x: posterior.probabilities(classifier.logits, x)),
-        ("Laplace, last layer", lambda x: last.probabilities(classifier.logits, x)),
+        ("all layers", lambda x: posterior.probabilities(classifier.logits, x)),
+        ("last layer", lambda x: last.probabilities(classifier.logits, x)),
+        ("all layers, validated", lambda x: chosen.probabilities(classifier.logits, x)),
     ):
         turned = [np.asarray(predict(np.rot90(images, k, (1, 2)).reshape(-1, 784))) for k in angles]
         report(name, turned[0], y[4000:], calibration)
