@@ -99,7 +99,7 @@ def _convnet() -> Task:
         mistakes,
         "held-out error, %",
         64,
-        {"Adam": Baseline(optax.adam, 64, 5e-3, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 600)},
+        {"Adam": Baseline(optax.adam, 64, 2e-2, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 600)},
     )
 
 

@@ -34,7 +34,7 @@ class Forward:
         self.model = model
         self._args = jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in model.params}
-        axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
+        self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
         uses, inferred = model.match.uses, [t for t in model.tags if is_inferred(t)]
         self._ends = loss_inputs(model.tags)
         self._sites = list(dict.fromkeys([u.y for u in uses] + [t.outputs[0] for t in inferred]))
@@ -46,7 +46,7 @@ class Forward:
             outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
             # A scalar that the loss has averaged over devices is each device's own, as under pmap.
             ends = outputs[:1], [values[v] for v in self._ends]
-            own = jax.tree.map(lambda a: devices.vary(a, axes), ends)
+            own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
             return own, (outputs, [values[v] for v in read])
 
         taps = zero_taps(self._sites)
@@ -102,7 +102,7 @@ class Forward:
 
             def scalar(params: Leaves) -> tuple[Array, list[Any]]:
                 outputs = self.run(model.original, params, reverse=True)[0]
-                return outputs[0], outputs
+                return devices.vary(outputs[0], self._axes), outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
         result = jax.tree.unflatten(jax.tree.structure(model.traced.result), outputs)

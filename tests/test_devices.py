@@ -132,6 +132,19 @@ def test_model_state_that_the_loss_has_averaged_stays_shared():
     assert_close(aux, batch["mean"] + (batch["x"] @ w).mean(0))
 
 
+def test_averaged_loss_with_a_custom_derivative_gets_the_whole_gradient():
+    product = jax.custom_jvp(jnp.matmul)
+    product.defjvp(lambda p, t: (p[0] @ p[1], t[0] @ p[1] + p[0] @ t[1]))
+    averaged = lambda w, x: lax.pmean(kt.squared_error(product(x, w), 1.0).mean(), "data")
+    w, x = normal(3, 2), normal(16, 3)
+    opt = kt.Optimizer(
+        averaged, learning_rate=1, momentum=0, damping=0, mode="exact", axis_name="data"
+    )
+    step = jax.shard_map(opt.step, mesh=mesh(), in_specs=(P(), P(), P("data")), out_specs=P())
+    new, *_ = jax.jit(step)(w, opt.init(w, x, key=KEY), x)
+    assert_close(new, np.linalg.lstsq(x, np.ones((16, 2)))[0])
+
+
 def test_micro_batches_join_aux_and_keep_named_leaves_whole():
     def with_aux(w, batch):
         out = (batch["x"] - batch["shift"]) @ w
