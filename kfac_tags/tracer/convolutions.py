@@ -59,7 +59,7 @@ def _features_last(x: Array, w: Array, *, dimension_numbers: Any, **params: Any)
 
 def _on_cpu(*args: Array, function: Bilinear, **_: Any) -> Array:
     jaxpr, consts = _compat.unpack(jax.make_jaxpr(function)(*args))
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
+    env: dict[Any, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
     for eqn in jaxpr.eqns:
         inputs = [a.val if isinstance(a, core.Literal) else env[a] for a in eqn.invars]
         if eqn.primitive is lax.conv_general_dilated_p:
