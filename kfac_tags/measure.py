@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import devices, kinds, probes
+from kfac_tags import kinds, probes
 from kfac_tags.blocks import factors, patches
 from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
@@ -33,14 +33,7 @@ def measure(forward: Forward, key: Array) -> EstimatorState:
     """The sums of the batch of `forward`."""
     meter, mode = _Meter(forward), forward.model.options.mode
     if mode == "exact":
-        count, cotangents = probes.exact(forward)
-
-        def one(index: Array) -> _Pass:
-            return meter.backward(cotangents(index))
-
-        shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
-        zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
-        total = lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)
+        total = probes.sum_exact(forward, meter.backward)
     else:
         total = meter.backward(
             (probes.sampled if mode == "sampled" else probes.empirical)(forward, key)

@@ -7,11 +7,13 @@ in the empirical mode, as far as the model fits the data.
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from kfac_tags import devices
 from kfac_tags.by_example import Cotangents, scaled
 from kfac_tags.forward import Forward, weighted
 from kfac_tags.graph_matcher.axes import Digit
@@ -72,7 +74,7 @@ def _passes(parts: Parts | None) -> int:
     return 0 if parts is None else math.prod(n for n, shared in parts if not shared)
 
 
-def _example_parts(shape: tuple[int, ...], digit: Digit | None) -> Parts:
+def example_parts(shape: tuple[int, ...], digit: Digit | None) -> Parts:
     """Only the examples share a pass."""
     size = digit.size if digit else 1
     inner = digit.stride * math.prod(shape[digit.axis + 1 :]) if digit else 1
@@ -82,7 +84,7 @@ def _example_parts(shape: tuple[int, ...], digit: Digit | None) -> Parts:
 def _exact_parts(model: Model, by_example: bool) -> list[Parts | None]:
     def parts(var: Var, number: int) -> Parts:
         if by_example:
-            return _example_parts(var.stacked_shape, model.rows.separate.of_loss[number])
+            return example_parts(var.stacked_shape, model.rows.separate.of_loss[number])
         return model.rows.independent(var, model.tags[number].params["family"].event_ndim)
 
     trained = model.match.facts.trained | {use.y for use in model.match.elementwise}
@@ -100,7 +102,7 @@ def count_passes(model: Model, by_example: bool = False) -> int:
     )
 
 
-def exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[Array], Cotangents]]:
+def _exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[Array], Cotangents]]:
     """The number of passes, and the cotangents of each: one column of each independent row."""
     every = _exact_parts(forward.model, by_example)
     starts = list(itertools.accumulate(map(_passes, every), initial=0))
@@ -120,3 +122,15 @@ def exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[Ar
         ]
 
     return starts[-1], cotangents
+
+
+def sum_exact(forward: Forward, look: Callable[[Cotangents], Any], by_example: bool = False) -> Any:
+    """The sum of `look` over the exact passes, in the memory of one."""
+    count, cotangents = _exact(forward, by_example)
+
+    def one(index: Array) -> Any:
+        return look(cotangents(index))
+
+    shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
+    zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
+    return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)

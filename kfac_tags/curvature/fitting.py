@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from kfac_tags import devices, probes
 from kfac_tags.blocks import factors, statistics
@@ -118,10 +118,7 @@ def _eigenvalues(forward: Forward, key: Array, bases: Bases) -> tuple[Array, Par
     """The diagonal of the batch's curvature in `bases`, times the batch's weight."""
     squares, mode = Squares(forward, forward.model.layout, bases), forward.model.options.mode
     if mode == "exact":
-        count, cotangents = probes.exact(forward, by_example=True)
-        shapes = jax.eval_shape(lambda: squares(cotangents(jnp.zeros((), int))))
-        zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
-        total = lax.fori_loop(0, count, lambda i, sums: _add(sums, squares(cotangents(i))), zeros)
+        total = probes.sum_exact(forward, squares, by_example=True)
     else:
         probe = probes.sampled if mode == "sampled" else probes.empirical
         total = squares(probe(forward, key), signed=True)

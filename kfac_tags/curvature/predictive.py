@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import paths
+from kfac_tags import paths, probes
 from kfac_tags.blocks.operators import BlockOperator
 from kfac_tags.curvature.squares import Parts, Squares
 from kfac_tags.errors import describe
@@ -49,9 +49,7 @@ def linearised(
     forward = Forward(Model(loss, params, x, options), params, x)
     squares = Squares(forward, layout, basis.spectrum().bases, covariances)
     mean, (digit,) = forward.value_and_grad()[1], forward.model.rows.separate.of_loss
-    count = digit.size if digit else 1
-    stride = digit.stride * math.prod(mean.shape[digit.axis + 1 :]) if digit else 1
-    outer = mean.size // (count * stride)
+    outer, count, stride = (n for n, _ in probes.example_parts(mean.shape, digit))
 
     # One backward pass serves the same output of all examples.
     def variance(output: Array) -> Array:
