@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from kfac_tags import _compat, devices
-from kfac_tags.tracer import convolutions
+from kfac_tags.tracer import chains, convolutions
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
 
@@ -63,6 +63,7 @@ class _Interpreter:
     hold: set[Var]
     reverse: bool
     keep_tags: bool
+    stored: set[Var] = dataclasses.field(default_factory=set)
 
     def readings(self, *graphs: Graph) -> list[Var]:
         return [var for g in graphs for var in self.inside.get(g, ()) if var in self.read]
@@ -71,6 +72,8 @@ class _Interpreter:
         self, graph: Graph, args: Sequence[Any], taps: Mapping[Var, Any]
     ) -> tuple[list[Any], list[Any]]:
         env: Values = {}
+        if not self.keep_tags:
+            self.stored |= chains.breaks(graph)
         marked = self.inside.get(graph, ())
         constants = [(v, v.value) for v in marked if v.graph is graph and v.value is not None]
         self._write(env, [*zip(graph.inputs, args, strict=True), *constants], taps)
@@ -85,6 +88,8 @@ class _Interpreter:
         for var, value in pairs:
             if var in taps:
                 value = value + taps[var]
+            if var in self.stored:
+                value = lax.optimization_barrier(value)
             env[var] = lax.stop_gradient(value) if var in self.hold else value
 
     def _nodes(
