@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend import core
 
 
@@ -19,3 +21,11 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def stored(array: jax.Array) -> jax.Array:
+    """`array`, which XLA computes once for all that read it, as it does its derivatives."""
+    if jax.__version_info__ >= (0, 12):
+        return jax.lax.optimization_barrier(array)
+    # Before, barriers were gone when kernels were formed. But no kernel repeats a division.
+    return array / jax.lax.optimization_barrier(np.ones((), array.dtype))

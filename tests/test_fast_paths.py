@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import kfac_tags as kt
+from kfac_tags import devices
 from kfac_tags.blocks import factors, inverses, patches
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.statistics import Curvature
@@ -42,6 +43,14 @@ def test_stacked_and_padded_inverses_equal_numpys():
         right = np.linalg.inv(b + root / pi * np.eye(b.shape[1]))
         v = np.asarray(normal(*shapes[name]))
         assert_close(found[name][0] @ v @ found[name][1], left @ v @ right)
+
+
+def test_more_factors_than_one_stack_holds():
+    every = [definite(1, 3, seed) for seed in range(35)]
+    scales, ridges, gains = np.random.default_rng(0).uniform(0.5, 2, (3, 35))
+    found = jax.jit(lambda *a: inverses.invert(*a, devices.ONE))(every, scales, ridges, gains)
+    for inverse, factor, scale, ridge, gain in zip(found, every, scales, ridges, gains):
+        assert_close(inverse, gain * np.linalg.inv(scale * factor + ridge * np.eye(3)))
 
 
 def test_roots_on_the_cpu_and_on_accelerators_agree():

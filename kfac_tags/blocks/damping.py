@@ -27,10 +27,10 @@ def damped_inverse(
     names = sorted(curvature.blocks)
     every = [curvature.blocks[name][side] for side in (0, 1) for name in names]
     widths = np.concatenate([np.full(len(factor), factor.shape[-1]) for factor in every])
-    traces = jnp.concatenate([factors.trace(factor) for factor in every])
+    traces = factors.joined([factors.trace(factor) for factor in every])
     means = (traces / widths.astype(traces.dtype)).reshape(2, -1)
     dampings = [jnp.full(len(a), damping_of(name), a.dtype) for name, a in zip(names, every)]
-    common, ridge = jnp.sqrt(means[0]) * jnp.sqrt(means[1]), jnp.sqrt(jnp.concatenate(dampings))
+    common, ridge = jnp.sqrt(means[0]) * jnp.sqrt(means[1]), jnp.sqrt(factors.joined(dampings))
     # The unit in which the damped factor's mean eigenvalue is 1.
     gain = factors.reciprocal(common + ridge)
     scales = (common * gain * factors.reciprocal(means)).ravel()

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
 PRECISION = lax.Precision.HIGHEST
 _STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
+_OPERANDS = 32  # in one concatenation; the time to compile it grows with their square
 
 
 def outer_sum(left: Array, right: Array) -> Array:
@@ -44,21 +44,29 @@ def mirrored(upper: Sequence[Array]) -> Array:
     return jnp.concatenate(full, axis=-2)
 
 
+def joined(vectors: Sequence[Array]) -> Array:
+    """The concatenation of any number of small `vectors`, which the compiler has to store."""
+    parts = [
+        lax.optimization_barrier(jnp.concatenate(vectors[i : i + _OPERANDS]))
+        for i in range(0, len(vectors), _OPERANDS)
+    ]
+    return parts[0] if len(parts) == 1 else joined(parts)
+
+
 def total(arrays: Iterable[Any]) -> Array:
     """The sum of all elements of small `arrays`.
 
     XLA would copy a chain of additions into every kernel that uses it, and compile for longer.
     """
-    joined = jnp.concatenate([jnp.ravel(a) for a in arrays] or [jnp.zeros(1)])
-    return lax.optimization_barrier(joined).sum()
+    return joined([jnp.ravel(a) for a in arrays] or [jnp.zeros(1)]).sum()
 
 
 def diagonal_of(factor: Array) -> Array:
-    return (
-        factor
-        if factor.ndim == 2
-        else factor[:, np.arange(factor.shape[1]), np.arange(factor.shape[1])]
-    )
+    if factor.ndim == 2:
+        return factor
+    # Not by an array of indices: JAX's lowering reads the whole program once for each constant.
+    groups, n, _ = factor.shape
+    return lax.slice_in_dim(factor.reshape(groups, n * n), 0, n * n, n + 1, axis=1)
 
 
 def trace(factor: Array) -> Array:

@@ -16,6 +16,7 @@ from kfac_tags.devices import Devices
 
 _PANEL = 128  # columns that are eliminated at once
 _STACK = 2**21  # the elements of a stack, above which sharing a call gains nothing
+_MEMBERS = 32  # the factors of a stack on one device, above which joining them compiles slowly
 _TRIES = 12
 _product = functools.partial(jnp.matmul, precision=factors.PRECISION)
 
@@ -111,7 +112,8 @@ def _stacks(shapes: Sequence[tuple[int, ...]], devices: int) -> Iterator[tuple[i
         members[width].append(i)
     for width, every in members.items():
         most = devices * max(_STACK // width**2, 1)
-        count = min(-(-sum(shapes[i][0] for i in every) // most), len(every))
+        count = max(sum(shapes[i][0] for i in every) / most, len(every) / (devices * _MEMBERS))
+        count = min(math.ceil(count), len(every))
         yield from ((width, part.tolist()) for part in np.array_split(every, count))
 
 
@@ -123,7 +125,7 @@ def invert(
     The three vectors have one number for each group of each factor.
     """
     edges = list(itertools.accumulate(map(len, every), initial=0))
-    places = [np.arange(a, b) for a, b in itertools.pairwise(edges)]
+    places = list(itertools.starmap(slice, itertools.pairwise(edges)))
     dense = [i for i, factor in enumerate(every) if factor.ndim == 3]
     result = {
         i: gains[at, None] * factors.reciprocal(scales[at, None] * factor + ridges[at, None])
@@ -132,7 +134,7 @@ def invert(
     }
     for width, members in _stacks([every[i].shape for i in dense], devices.count):
         chosen = [dense[i] for i in members]
-        at = np.concatenate([places[i] for i in chosen])
+        at = np.r_[tuple(places[i] for i in chosen)]
         sizes = np.concatenate([np.full(len(every[i]), every[i].shape[-1]) for i in chosen])
         padding = [[(0, 0), *[(0, width - every[i].shape[-1])] * 2] for i in chosen]
         stack = jnp.concatenate([jnp.pad(every[i], pad) for i, pad in zip(chosen, padding)])
@@ -143,9 +145,9 @@ def invert(
         inverse, start = factors.scaled(inverse[: len(at)], gains[at]), 0
         for i in chosen:
             # With its offset hidden from the compiler, one kernel serves all slices of a shape.
-            offset = lax.optimization_barrier(jnp.array([start, 0, 0], jnp.int32))
+            offset, zero = lax.optimization_barrier(np.int32(start)), np.int32(0)
             result[i] = lax.dynamic_slice(
-                inverse, list(offset), every[i].shape, allow_negative_indices=False
+                inverse, (offset, zero, zero), every[i].shape, allow_negative_indices=False
             )
             start += len(every[i])
     return [result[i] for i in range(len(every))]

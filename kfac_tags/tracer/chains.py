@@ -2,8 +2,7 @@
 
 XLA holds sums to be so cheap that it repeats them in every kernel that reads them. So each block
 of a deep network adds up all blocks before it, and in the backward pass all after it: compiling
-and running grow with the square of the depth. An optimization barrier ends the repetition, and its
-derivative does the same in the backward pass.
+and running grow with the square of the depth. Storing each link ends the repetition.
 """
 
 import collections

@@ -89,7 +89,7 @@ class _Interpreter:
             if var in taps:
                 value = value + taps[var]
             if var in self.stored:
-                value = lax.optimization_barrier(value)
+                value = _compat.stored(value)
             env[var] = lax.stop_gradient(value) if var in self.hold else value
 
     def _nodes(
