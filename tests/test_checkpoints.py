@@ -1,6 +1,7 @@
 """States go through orbax as they are, and what was stored keeps opening."""
 
 import functools
+import itertools
 import os
 import pathlib
 import re
@@ -8,13 +9,17 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import kfac_tags as kt
+from examples import race
+from examples.checkpoints import Checkpoints
 from tests import checkpointed
 from tests.checkpointed import advance, restore, save, start
 from tests.reference import assert_close, draw, normal
@@ -73,6 +78,23 @@ def test_blocks_are_keyed_by_path_and_not_by_order():
     )
     state = one.update(other.init(params, x), params, x, key=jax.random.key(0))
     assert_close(other.operator(state) @ params, jax.grad(loss, 1)("ab", params, x), 1e-5)
+
+
+def test_race_resumes_with_the_same_batches_and_schedule(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(race, "time", clock)
+    trainer = race.scheduled(lambda p, x: ((p["w"] - x) ** 2).sum(), optax.adam(0.1))
+
+    def train(count, checkpoints):
+        batches = iter(np.arange(count, dtype=np.float32))
+        return race.train("", trainer, draw(w=(2,)), batches, 12, optax.tree.norm, 4, checkpoints)
+
+    with pytest.raises(StopIteration):
+        train(7, Checkpoints(tmp_path))
+    assert Checkpoints(tmp_path).step == 6
+    resumed, whole = train(12, Checkpoints(tmp_path)), train(12, None)
+    assert (resumed.steps, resumed.values) == ([3, 6, 9, 12], whole.values)
+    np.testing.assert_array_equal(resumed.params["w"], whole.params["w"])
 
 
 @pytest.mark.slow
