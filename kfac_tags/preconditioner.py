@@ -96,25 +96,40 @@ class Preconditioner:
 
         Also returns whether the factors are finite, and `is_healthy` of the means that it found.
         """
-        known = passes.over(lambda forward, _: look(forward)) if passes.kept else None
+        if passes.kept is None:
+            return self._observe(state, passes, look, is_healthy, due)
+        # Outside the branches, `look` is compiled once.
+        found = passes.over(lambda forward, _: look(forward))
+        state, _, healthy = self._observe(
+            state, passes, lambda _: Found(), lambda _: is_healthy(found.means), due
+        )
+        return state, found, healthy
 
+    def _observe(
+        self,
+        state: PreconditionerState,
+        passes: Passes,
+        look: Callable[[Forward], Found],
+        is_healthy: Callable[[Any], Array],
+        due: Due,
+    ) -> tuple[PreconditionerState, Found, Array]:
         def look_and_measure(forward: Forward, part: Array | int) -> Found:
             key = jax.random.wrap_key_data(state.key, impl="threefry2x32")
             sums = measure(forward, jax.random.fold_in(key, state.steps * passes.count + part))
-            return (Found() if known else look(forward))._replace(sums=sums)
+            return look(forward)._replace(sums=sums)
 
         def add() -> tuple[EstimatorState, Found, Array]:
             found = passes.over(look_and_measure)
-            keep = is_healthy((known or found).means) & statistics.is_finite(found.sums)
+            keep = is_healthy(found.means) & statistics.is_finite(found.sums)
             sums = statistics.accumulate(state.sums, found.sums, self.decay, keep)
             return passes.devices.replicate(sums), found._replace(sums=None), keep
 
         def leave() -> tuple[EstimatorState, Found, Array]:
-            found = Found() if known else passes.over(lambda forward, _: look(forward))
-            return state.sums, found, is_healthy((known or found).means)
+            found = passes.over(lambda forward, _: look(forward))
+            return state.sums, found, is_healthy(found.means)
 
         sums, found, healthy = when(due, add, leave)
-        return state._replace(sums=sums), known or found, healthy
+        return state._replace(sums=sums), found, healthy
 
     def invert(
         self,

@@ -55,7 +55,7 @@ class Fitting:
     def __call__(self, method: str) -> Fitted:
         check_choice("method", method, ("kfac", "ekfac"))
         streams.check_batches(self._caller, self._batches, again=method == "ekfac")
-        sums, extra = self._add_up(lambda forward, key, _: measure(forward, key), None)
+        sums, extra = self._add_up(self._factors, None)
         layout, version = self._models.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
         curvature = jax.jit(statistics.estimate)(sums)
         self._check_finite(jax.jit(statistics.is_finite)(sums))
@@ -74,6 +74,12 @@ class Fitting:
             )
         values = _divide(squares, count)
         return Fitted(EigenOperator(layout, version, Spectrum(bases, values)), count, extra)
+
+    def _factors(self, forward: Forward, key: Array, _: None) -> statistics.EstimatorState:
+        sums = measure(forward, key)
+        # A batch of another shape may be matched in another way.
+        check_state(sums, self._models.layouts[0])
+        return sums
 
     def _check_finite(self, is_finite: Array) -> None:
         if not isinstance(is_finite, jax.core.Tracer) and not is_finite:
@@ -96,8 +102,6 @@ class Fitting:
         compiled, total = jax.jit(functools.partial(devices.call, of_batch)), None
         for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
             new = compiled(self._params, batch, given, self._key, i)
-            if isinstance(new[0], statistics.EstimatorState):
-                check_state(new[0], self._models.layouts[0])
             # Waiting keeps the batches from piling up in the queue of the device.
             total = jax.block_until_ready(new if total is None else _add(total, new))
         assert total is not None
