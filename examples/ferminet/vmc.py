@@ -77,7 +77,7 @@ class Vmc:
             opt = kt.Optimizer(
                 self.loss,
                 learning_rate=schedule,
-                damping=1e-3,
+                damping=1e-4,  # 1e-3 learns more slowly, and 1e-5 is unstable on LiH
                 norm_constraint=2e-3,
                 curvature_period=1,
                 inverse_period=1,
