@@ -20,7 +20,8 @@ _CHEAP = _SUMS | {
 def breaks(graph: Graph) -> set[Var]:
     """The values that several nodes read, and that follow cheaply from a sum of two arrays."""
     readers = collections.Counter(var for node in graph.nodes for var in set(node.inputs))
-    summed, found = set(), set()
+    summed: set[Var] = set()
+    found: set[Var] = set()
     for node in graph.nodes:
         if node.name not in _CHEAP or len(node.outputs) != 1:
             continue
