@@ -93,9 +93,17 @@ def automatic(function: Callable[..., tuple[Any, ...]], kept: int) -> Callable[.
     return wrapped
 
 
-def call(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with the compiler choosing the shardings."""
-    return automatic(lambda *args: (function(*args),), 0)(*args)[0]
+def compiled(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jax.jit(function, static_argnums=static)`, with the compiler choosing the shardings."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        def of_arrays(arrays: dict[int, Any]) -> tuple[Any]:
+            return (function(*(arrays.get(i, a) for i, a in enumerate(args))),)
+
+        return automatic(of_arrays, 0)({i: a for i, a in enumerate(args) if i not in static})[0]
+
+    return jax.jit(wrapped, static_argnums=static)
 
 
 def replicated(tree: Any) -> NamedSharding | None:

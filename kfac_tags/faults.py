@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kfac_tags import devices
 from kfac_tags.errors import describe
 from kfac_tags.forward import Forward, Leaves
 from kfac_tags.graph_matcher.uses import Use
@@ -61,7 +62,7 @@ def _faults(model: Model, params: Any, batch: Any) -> Iterator[NonFinite]:
         bad = [i for i, a in leaves.items() if _is_bad(a)]
         return [NonFinite(what, model.names[i], lines.get(i, describe(model.loss))) for i in bad]
 
-    @jax.jit
+    @devices.compiled
     def evaluate(params: Any, batch: Any) -> Any:
         forward = Forward(model, params, batch)
         values = forward.run(model.graph, forward.params, read=[v for *_, v in sites])[1]

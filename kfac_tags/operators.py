@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags import krylov
+from kfac_tags import devices, krylov
 from kfac_tags.errors import check_count, check_number, here
 
 MAX_DENSE_BYTES = 2**31
@@ -124,7 +124,7 @@ class Operator(abc.ABC):
         return jax.tree.unflatten(jax.tree.structure(self.domain), self._split(flat))
 
     def _ravel(self, vector: Any) -> Array:
-        return jnp.concatenate([a.ravel() for a in self._floats(vector).values()])
+        return _flat(list(self._floats(vector).values()))
 
     def _floats(self, vector: Any) -> dict[int, Array]:
         """The numbered leaves of `vector`, if it is shaped like the parameters."""
@@ -141,6 +141,11 @@ class Operator(abc.ABC):
             else jnp.asarray(a, dtype)
             for i, a in enumerate(jax.tree.leaves(vector))
         }
+
+
+@devices.compiled
+def _flat(leaves: list[Array]) -> Array:
+    return jnp.concatenate([a.ravel() for a in leaves])
 
 
 @jax.jit

@@ -118,6 +118,44 @@ def test_operators_take_explicitly_sharded_arrays(make):
     assert_close(make(linear, sharded_w, [sharded_x], mode="exact") @ sharded_w, x.T @ x @ w / 8)
 
 
+def lookup(p, x):
+    return p["table"][x] * p["scale"]
+
+
+def lookup_loss(p, x):
+    return kt.squared_error(lookup(p, x), 1.0).mean()
+
+
+def own_and_mutual_influence(p, x):
+    found = kt.influence(lookup_loss, p, [x], mode="exact")
+    return found.self_influence([x]), found.scores(x, [x])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p, x: kt.hessian(lookup_loss, p, [x]) @ p,
+        lambda p, x: kt.laplace(lookup_loss, p, [x]).predict(lookup, x),
+        own_and_mutual_influence,
+    ],
+    ids=["hessian", "laplace", "influence"],
+)
+def test_an_explicit_mesh_changes_no_result(call):
+    params, x = draw(table=(5, 8), scale=(8,)), np.arange(16) % 5
+    assert_close(call(*on_an_explicit_mesh(params, x)), call(jax.device_put(params), x))
+
+
+def on_an_explicit_mesh(params, x):
+    split, whole = (NamedSharding(mesh(AxisType.Explicit), spec) for spec in (P("data"), P()))
+    return jax.device_put((params, x), ({"table": whole, "scale": split}, split))
+
+
+def test_a_fault_is_found_on_an_explicit_mesh():
+    params = {"table": normal(5, 8), "scale": np.full(8, np.nan)}
+    fault = kt.find_non_finite(lookup_loss, *on_an_explicit_mesh(params, np.arange(16) % 5))
+    assert (fault.what, fault.path) == ("parameter", "['scale']")
+
+
 def test_model_state_that_the_loss_has_averaged_stays_shared():
     def with_state(w, batch):
         return linear(w, batch["x"]), batch["mean"] + lax.pmean((batch["x"] @ w).mean(0), "data")

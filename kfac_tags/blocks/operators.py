@@ -44,9 +44,9 @@ def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict
     return layout.apply(leaves, to_block, lambda i, a: a * spectrum.values[layout.names[i]])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(devices.compiled, static=(0, 1))
 def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict[int, Array]:
-    return devices.call(functools.partial(product, layout), *arrays)
+    return product(layout, *arrays)
 
 
 class BlockOperator(Operator):

@@ -51,7 +51,7 @@ class _Products:
 
     def __init__(self, name: str, product: Product, models: Models, progress: bool) -> None:
         self.name, self._product, self._models, self.progress = name, product, models, progress
-        self.add = jax.jit(functools.partial(devices.call, self._add))
+        self.add = devices.compiled(self._add)
 
     def _add(self, sums: Any, params: Any, batch: Any, vectors: Leaves) -> Any:
         """Adds a batch's weight, and its weighted products with a stack of vectors, to `sums`."""

@@ -1,6 +1,5 @@
 """K-FAC and EK-FAC over a data set."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -99,7 +98,7 @@ class Fitting:
 
             return passes.over(part).sums
 
-        compiled, total = jax.jit(functools.partial(devices.call, of_batch)), None
+        compiled, total = devices.compiled(of_batch), None
         for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
             new = compiled(self._params, batch, given, self._key, i)
             # Waiting keeps the batches from piling up in the queue of the device.

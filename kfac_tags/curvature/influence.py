@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags import by_example, probes
+from kfac_tags import by_example, devices, probes
 from kfac_tags.blocks import factors
 from kfac_tags.blocks.operators import BlockOperator, EigenOperator
 from kfac_tags.curvature import streams
@@ -75,7 +75,7 @@ class Influence:
         counts = by_example.totals(forward, [f.weight != 0 for f in forward.losses])
         return forward, cotangents, counts
 
-    @functools.partial(jax.jit, static_argnums=1)
+    @functools.partial(devices.compiled, static=(1,))
     def _directions(self, models: Models, queries: Any) -> Leaves:
         forward, cotangents, counts = self._gradients(models, queries)
         needed = len(counts) * sum(a.size for a in forward.params.values()) * counts.itemsize
@@ -93,12 +93,12 @@ class Influence:
 
         return lax.map(direction, jnp.arange(len(counts)))
 
-    @jax.jit
+    @devices.compiled
     def _scores(self, directions: Leaves, batch: Any) -> Array:
         forward, cotangents, _ = self._gradients(self.models, batch)
         return lax.map(functools.partial(by_example.slopes, forward, cotangents), directions)
 
-    @jax.jit
+    @devices.compiled
     def _own_scores(self, batch: Any) -> Array:
         forward, cotangents, counts = self._gradients(self.models, batch)
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import paths, probes
+from kfac_tags import devices, paths, probes
 from kfac_tags.blocks.operators import BlockOperator
 from kfac_tags.curvature.squares import Parts, Squares
 from kfac_tags.errors import describe
@@ -25,7 +25,7 @@ class Predictive(NamedTuple):
     variance: Array
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(devices.compiled, static=(0,))
 def linearised(
     function: Callable[[Any, Any], Array],
     params: Any,
