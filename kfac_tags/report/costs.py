@@ -75,7 +75,7 @@ def count_costs(model: Model, params: Any, batch: Any) -> Costs:
         return direction, measure(forward, jax.random.key(0))
 
     step_flops, arrays = _count(step, params, batch, inverse, axes=model.options.axis_name)
-    largest = max(arrays, key=_bytes)
+    largest = max(arrays, key=lambda a: (_bytes(a), a.shape, str(a.dtype)))  # ties are stable
     last_step = sum(var.size for var in model.params.values()) * model.layout.dtype.itemsize
     return Costs(
         _count(gradient, params, batch, axes=model.options.axis_name)[0],
