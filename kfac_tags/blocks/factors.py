@@ -10,7 +10,7 @@ from jax import Array, lax
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
 PRECISION = lax.Precision.HIGHEST
 _STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
-_OPERANDS = 32  # in one concatenation; the time to compile it grows with their square
+OPERANDS = 32  # in one concatenation; the time to compile it grows with their square
 
 
 def outer_sum(left: Array, right: Array) -> Array:
@@ -47,8 +47,8 @@ def mirrored(upper: Sequence[Array]) -> Array:
 def joined(vectors: Sequence[Array]) -> Array:
     """The concatenation of any number of small `vectors`, which the compiler has to store."""
     parts = [
-        lax.optimization_barrier(jnp.concatenate(vectors[i : i + _OPERANDS]))
-        for i in range(0, len(vectors), _OPERANDS)
+        lax.optimization_barrier(jnp.concatenate(vectors[i : i + OPERANDS]))
+        for i in range(0, len(vectors), OPERANDS)
     ]
     return parts[0] if len(parts) == 1 else joined(parts)
 

@@ -16,7 +16,6 @@ from kfac_tags.devices import Devices
 
 _PANEL = 128  # columns that are eliminated at once
 _STACK = 2**21  # the elements of a stack, above which sharing a call gains nothing
-_MEMBERS = 32  # the factors of a stack on one device, above which joining them compiles slowly
 _TRIES = 12
 _product = functools.partial(jnp.matmul, precision=factors.PRECISION)
 
@@ -112,8 +111,9 @@ def _stacks(shapes: Sequence[tuple[int, ...]], devices: int) -> Iterator[tuple[i
         members[width].append(i)
     for width, every in members.items():
         most = devices * max(_STACK // width**2, 1)
-        count = max(sum(shapes[i][0] for i in every) / most, len(every) / (devices * _MEMBERS))
-        count = min(math.ceil(count), len(every))
+        by_size = sum(shapes[i][0] for i in every) / most
+        by_operands = len(every) / (devices * factors.OPERANDS)
+        count = min(math.ceil(max(by_size, by_operands)), len(every))
         yield from ((width, part.tolist()) for part in np.array_split(every, count))
 
 
