@@ -1,16 +1,27 @@
 """K-FAC and other curvature for any JAX model, unchanged."""
 
 from kfac_tags import tracer
+from kfac_tags._base.errors import ConvergenceWarning, FallbackError, FallbackWarning, NoLossError
+from kfac_tags.curvature.estimator import Estimator
 from kfac_tags.curvature.exact import empirical_fisher, ggn, hessian
 from kfac_tags.curvature.fitting import ekfac, kfac
 from kfac_tags.curvature.influence import Influence, influence
 from kfac_tags.curvature.laplace import Posterior, laplace
-from kfac_tags.errors import ConvergenceWarning, FallbackError, FallbackWarning, NoLossError
-from kfac_tags.estimator import Estimator
-from kfac_tags.faults import find_non_finite
+from kfac_tags.curvature.operators import Operator
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
-from kfac_tags.kinds import LayerKind
-from kfac_tags.loss_tags import (
+from kfac_tags.optim.optimizer import Optimizer
+from kfac_tags.optim.transform import scale_by_kfac
+from kfac_tags.report import Report, explain
+from kfac_tags.report.faults import find_non_finite
+from kfac_tags.tags.kinds import LayerKind
+from kfac_tags.tags.layers import (
+    register_conv2d,
+    register_dense,
+    register_generic,
+    register_layer,
+    register_scale_and_shift,
+)
+from kfac_tags.tags.losses import (
     convex_loss,
     log_density,
     normal_nll,
@@ -22,16 +33,6 @@ from kfac_tags.loss_tags import (
     softmax_cross_entropy,
     squared_error,
 )
-from kfac_tags.operators import Operator
-from kfac_tags.optimizer import Optimizer
-from kfac_tags.report import Report, explain
-from kfac_tags.tags import (
-    register_conv2d,
-    register_dense,
-    register_generic,
-    register_layer,
-    register_scale_and_shift,
-)
 from kfac_tags.tracer import (
     LayerTag,
     LossTag,
@@ -42,7 +43,6 @@ from kfac_tags.tracer import (
     trace_losses_matrix_vector_jvp,
     trace_losses_matrix_vector_vjp,
 )
-from kfac_tags.transform import scale_by_kfac
 
 __all__ = [
     "ConvergenceWarning",

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags.blocks import factors, inverses
+from kfac_tags._base.devices import ONE, Devices
+from kfac_tags.blocks import factors
 from kfac_tags.blocks.statistics import Curvature
-from kfac_tags.devices import ONE, Devices
+from kfac_tags.kernels import inverses
 
 
 def damped_inverse(

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.graph_matcher.grouping import Group
-from kfac_tags.sources import Shape, Source
+from kfac_tags.graph_matcher.matrices import Group
+from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
 

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags import by_example, devices, krylov, paths, probes, quadratic
-from kfac_tags.curvature import streams
-from kfac_tags.errors import NoLossError, check_count, check_number, here
-from kfac_tags.forward import Forward, Leaves, weighted
-from kfac_tags.losses import Score
-from kfac_tags.model import LossFunction, Options
-from kfac_tags.models import Models
-from kfac_tags.operators import Operator, check_damping
-from kfac_tags.passes import Found, Passes
+from kfac_tags._base import devices, paths
+from kfac_tags._base.errors import NoLossError, check_count, check_number, here
+from kfac_tags.curvature import krylov, streams
+from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.estimation import by_example, probes
+from kfac_tags.estimation.analyser import Models
+from kfac_tags.estimation.analysis import LossFunction, Options
+from kfac_tags.estimation.batches import Found, Passes
+from kfac_tags.estimation.forward import Forward, Leaves, weighted
+from kfac_tags.optim import quadratic
+from kfac_tags.tags.families import Score
 
 MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 Product = Callable[[Forward, Leaves], Leaves]

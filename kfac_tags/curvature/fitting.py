@@ -7,20 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags import devices, probes
+from kfac_tags._base import devices
+from kfac_tags._base.errors import check_choice, here
 from kfac_tags.blocks import factors, statistics
-from kfac_tags.blocks.operators import BlockOperator, EigenOperator, KroneckerOperator, Spectrum
 from kfac_tags.curvature import streams
-from kfac_tags.curvature.squares import Bases, Parts, Squares
-from kfac_tags.errors import check_choice, here
-from kfac_tags.estimator import check_state
-from kfac_tags.forward import Forward
-from kfac_tags.measure import measure
-from kfac_tags.model import LossFunction, Options
-from kfac_tags.models import Models
-from kfac_tags.operators import Operator
-from kfac_tags.passes import Found, Passes
-from kfac_tags.preconditioner import check_key
+from kfac_tags.curvature.block_operators import (
+    BlockOperator,
+    EigenOperator,
+    KroneckerOperator,
+    Spectrum,
+)
+from kfac_tags.curvature.estimator import check_state
+from kfac_tags.curvature.operators import Operator
+from kfac_tags.estimation import probes
+from kfac_tags.estimation.analyser import Models
+from kfac_tags.estimation.analysis import LossFunction, Options
+from kfac_tags.estimation.batches import Found, Passes
+from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.squares import Bases, Parts, Squares
+from kfac_tags.optim.rules.natural import check_key
 
 
 class Fitted(NamedTuple):

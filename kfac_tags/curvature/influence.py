@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags import by_example, devices, probes
+from kfac_tags._base import devices
+from kfac_tags._base.errors import check_count, here
 from kfac_tags.blocks import factors
-from kfac_tags.blocks.operators import BlockOperator, EigenOperator
 from kfac_tags.curvature import streams
+from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.fitting import Fitting
-from kfac_tags.curvature.squares import Squares
-from kfac_tags.errors import check_count, here
-from kfac_tags.forward import Forward, Leaves, weighted
-from kfac_tags.model import LossFunction, Options
-from kfac_tags.models import Models
-from kfac_tags.operators import check_damping
+from kfac_tags.curvature.operators import check_damping
+from kfac_tags.estimation import by_example, probes
+from kfac_tags.estimation.analyser import Models
+from kfac_tags.estimation.analysis import LossFunction, Options
+from kfac_tags.estimation.forward import Forward, Leaves, weighted
+from kfac_tags.estimation.squares import Squares
 
 MAX_QUERY_BYTES = 2**31
 

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import paths, probes
+from kfac_tags._base import paths
+from kfac_tags._base.errors import check_number, describe, here
 from kfac_tags.blocks import factors
-from kfac_tags.blocks.operators import BlockOperator, EigenOperator
 from kfac_tags.curvature import streams
+from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.fitting import Fitting
 from kfac_tags.curvature.predictive import Predictive, linearised
-from kfac_tags.errors import check_number, describe, here
-from kfac_tags.forward import Forward
-from kfac_tags.losses import Sigmoid, Softmax, SquaredError
-from kfac_tags.model import LossFunction, Model, Options
-from kfac_tags.models import Models
+from kfac_tags.estimation import probes
+from kfac_tags.estimation.analyser import Models
+from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.forward import Forward
+from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32
 _PRIOR_RANGE = (1e-8, 1e12)

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags import devices, paths, probes
-from kfac_tags.blocks.operators import BlockOperator
-from kfac_tags.curvature.squares import Parts, Squares
-from kfac_tags.errors import describe
-from kfac_tags.forward import Forward
-from kfac_tags.loss_tags import squared_error
-from kfac_tags.model import Model, Options
+from kfac_tags._base import devices, paths
+from kfac_tags._base.errors import describe
+from kfac_tags.curvature.block_operators import BlockOperator
+from kfac_tags.estimation import probes
+from kfac_tags.estimation.analysis import Model, Options
+from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.squares import Parts, Squares
+from kfac_tags.tags.losses import squared_error
 
 _ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken at once
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from kfac_tags.errors import here
+from kfac_tags._base.errors import here
 
 
 def check_batches(caller: str, batches: Any, *, again: bool = False) -> None:

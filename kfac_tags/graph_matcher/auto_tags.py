@@ -9,7 +9,7 @@ import jax
 from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
-from kfac_tags.tags import MATCHED, bind_layer
+from kfac_tags.tags.layers import MATCHED, bind_layer
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag
 from kfac_tags.tracer.interpreter import run

@@ -7,9 +7,9 @@ import numpy as np
 
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts, operand_of
 from kfac_tags.graph_matcher.follow import Found
+from kfac_tags.graph_matcher.sources import Source
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.graph_matcher.views import View
-from kfac_tags.sources import Source
 from kfac_tags.tracer.graph import Node, Var
 
 _SUMS = ("add", "add_any", "sub")

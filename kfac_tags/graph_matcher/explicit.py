@@ -3,10 +3,10 @@
 import collections
 from typing import Any
 
-from kfac_tags import kinds, tags
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.follow import Found
 from kfac_tags.graph_matcher.uses import Use, make_use
+from kfac_tags.tags import kinds, layers
 from kfac_tags.tracer.graph import Graph, Node, Var, is_layer_tag
 
 
@@ -14,7 +14,7 @@ def apply_tags(graph: Graph, found: Found, facts: Facts) -> None:
     """Edits `found`. A tag whose weight is not a plain parameter is left to the matcher."""
     seen = set()
     for tag in graph.walk():
-        if not is_layer_tag(tag) or tag.params["kind"] in (tags.GENERIC, tags.MATCHED):
+        if not is_layer_tag(tag) or tag.params["kind"] in (layers.GENERIC, layers.MATCHED):
             continue
         y = tag.inputs[0]
         if y not in facts.live or y.graph.barrier or tuple(tag.inputs) in seen:
@@ -49,7 +49,7 @@ def _use(tag: Node, operand: int, found: Found) -> Use | None:
     if len(views) != 1 or views[0].repeats:
         return None
     kind: Any = tag.params["kind"]
-    if kind == tags.SCALE_AND_SHIFT:
+    if kind == layers.SCALE_AND_SHIFT:
         kind = kinds.elementwise(_unmapped_shape(tag, 0), _unmapped_shape(tag, operand), role)
     elif role == "b":
         kind = kinds.BiasOf(kind)

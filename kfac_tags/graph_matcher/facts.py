@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from kfac_tags import _compat
-from kfac_tags.primitives import with_role
+from kfac_tags._base import versions
+from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow, is_float, links
 from kfac_tags.tracer.graph import CUSTOM_CALLS, TRANSPARENT, Graph, Node, Var, is_loss_tag
 
@@ -120,7 +120,7 @@ class Facts:
         scan = var.graph.owner
         if scan is None or scan.name != "scan" or not self.is_static(var):
             return None
-        body, (consts, carry) = var.graph, _compat.scan_arity(scan.params)
+        body, (consts, carry) = var.graph, versions.scan_arity(scan.params)
         needed = self.any_flow.upstream([var])
         moving = [i for i in range(consts, len(body.inputs)) if body.inputs[i] in needed]
         outside = (v for v in needed if v.graph is not body or v.value is not None)
@@ -156,7 +156,7 @@ def carries(node: Node) -> list[Var]:
     """The body inputs of a scan that hold its carry."""
     if node.name != "scan":
         return []
-    consts, carry = _compat.scan_arity(node.params)
+    consts, carry = versions.scan_arity(node.params)
     return node.bodies[0].inputs[consts : consts + carry]
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from kfac_tags.graph_matcher import uses, views
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts, carries
+from kfac_tags.graph_matcher.sources import Source
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.graph_matcher.views import View, Views
-from kfac_tags.sources import Source
-from kfac_tags.tags import GENERIC
+from kfac_tags.tags.layers import GENERIC
 from kfac_tags.tracer.dataflow import NO_DERIVATIVE, links
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, is_layer_tag, is_loss_tag
 

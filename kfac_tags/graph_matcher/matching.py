@@ -7,10 +7,10 @@ from kfac_tags.graph_matcher.biases import attach_biases
 from kfac_tags.graph_matcher.explicit import apply_tags
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.follow import Refusal, follow
-from kfac_tags.graph_matcher.grouping import Group, group_uses
+from kfac_tags.graph_matcher.matrices import Group, group_uses
 from kfac_tags.graph_matcher.rewrites import rewrite
+from kfac_tags.graph_matcher.sources import Shape
 from kfac_tags.graph_matcher.uses import Use, insert_site
-from kfac_tags.sources import Shape
 from kfac_tags.tracer.dataflow import NO_DERIVATIVE
 from kfac_tags.tracer.graph import Graph, Node, Var, holds
 

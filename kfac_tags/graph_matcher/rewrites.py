@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts
-from kfac_tags.kinds import other_axes
+from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
 
 Labels = tuple[int, ...]

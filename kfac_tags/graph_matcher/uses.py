@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from jax import lax
 
-from kfac_tags import kinds
 from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, Facts
+from kfac_tags.graph_matcher.sources import Source
 from kfac_tags.graph_matcher.views import View
-from kfac_tags.kinds import other_axes
-from kfac_tags.sources import Source
+from kfac_tags.tags import kinds
+from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import Node, Var
 
 ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "select_n", "clamp"}

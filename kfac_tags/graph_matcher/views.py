@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts
-from kfac_tags.sources import Shape, Source
+from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Node, Var
 
 

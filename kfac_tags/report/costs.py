@@ -8,10 +8,10 @@ import jax
 
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
-from kfac_tags.forward import Forward
-from kfac_tags.measure import measure
-from kfac_tags.model import Model
-from kfac_tags.tracer import convolutions
+from kfac_tags.estimation.analysis import Model
+from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.measure import measure
+from kfac_tags.kernels import convolutions
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.tracing import trace

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from kfac_tags.model import Model
+from kfac_tags.estimation.analysis import Model
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Node, Var, is_layer_tag
 

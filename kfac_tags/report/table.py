@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
+from kfac_tags._base.devices import without_shardings
+from kfac_tags._base.errors import FallbackError
 from kfac_tags.blocks.layout import Block
-from kfac_tags.devices import without_shardings
-from kfac_tags.errors import FallbackError
-from kfac_tags.graph_matcher.grouping import Group
-from kfac_tags.micro_batches import Split
-from kfac_tags.model import LossFunction, Model, Options
-from kfac_tags.models import fallback_message
+from kfac_tags.estimation.analyser import fallback_message
+from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.micro_batches import Split
+from kfac_tags.graph_matcher.matrices import Group
 from kfac_tags.report.costs import Costs, count_costs
 from kfac_tags.report.drawing import draw
 from kfac_tags.tracer.dataflow import is_float

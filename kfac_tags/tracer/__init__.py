@@ -1,6 +1,6 @@
 """One jaxpr interpreter with taps, and the products built on it."""
 
-from kfac_tags.primitives import LayerTag, LossTag
+from kfac_tags.tags.primitives import LayerTag, LossTag
 from kfac_tags.tracer.graph import extract_tags
 from kfac_tags.tracer.products import (
     construct_compute_losses_inputs,

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from kfac_tags import _compat
+from kfac_tags._base import versions
 from kfac_tags.tracer.graph import CUSTOM_CALLS, Graph, Node, Var, holds, is_layer_tag, is_loss_tag
 
 NO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
@@ -30,7 +30,7 @@ def links(node: Node) -> Iterator[tuple[Var, Var, int]]:
     stacked result.
     """
     if node.name == "scan":
-        (body,), (consts, carry) = node.bodies, _compat.scan_arity(node.params)
+        (body,), (consts, carry) = node.bodies, versions.scan_arity(node.params)
         for i, (outer, inner) in enumerate(zip(node.inputs, body.inputs)):
             yield outer, inner, -(i >= consts + carry)
         for i, (inner, outer) in enumerate(zip(body.outputs, node.outputs)):

@@ -16,10 +16,10 @@ import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from kfac_tags import _compat
-from kfac_tags.errors import user_line
-from kfac_tags.primitives import LayerTag, LossTag
-from kfac_tags.tags import GENERIC
+from kfac_tags._base import versions
+from kfac_tags._base.errors import user_line
+from kfac_tags.tags.layers import GENERIC
+from kfac_tags.tags.primitives import LayerTag, LossTag
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr"}
 _CHECKPOINTS = {"remat2", "remat", "checkpoint"}
@@ -174,7 +174,7 @@ def _append(
                 around += (Checkpoint(params["prevent_cse"] is not False, params["policy"]),)
             (callee,) = subjaxprs(eqn)
             inputs = _constrain(graph, inputs, params.get("in_shardings"), node)
-            outputs = _append(graph, *_compat.unpack(callee), inputs, around, node.sources)
+            outputs = _append(graph, *versions.unpack(callee), inputs, around, node.sources)
             outputs = _constrain(graph, outputs, params.get("out_shardings"), node)
         elif isinstance(eqn.primitive, LayerTag) and params["kind"] != GENERIC:
             # The result is the operand itself, so it makes no difference which the model uses.
@@ -204,7 +204,7 @@ def build(
     parent: Graph | None = None,
 ) -> Graph:
     """The graph of a jaxpr."""
-    jaxpr, own_consts = _compat.unpack(jaxpr)
+    jaxpr, own_consts = versions.unpack(jaxpr)
     graph = Graph(owner, parent)
     graph.inputs = [Var(v.aval, graph) for v in jaxpr.invars]
     consts = own_consts if consts is None else consts
@@ -215,7 +215,7 @@ def build(
 def _insert(jaxpr: Any, inputs: Sequence[Var], like: Node, into: list[Node]) -> list[Var]:
     graph = like.outputs[0].graph
     kept, graph.nodes = graph.nodes, into
-    outputs = _append(graph, *_compat.unpack(jaxpr), inputs, like.checkpoints, like.sources)
+    outputs = _append(graph, *versions.unpack(jaxpr), inputs, like.checkpoints, like.sources)
     graph.nodes = kept
     return outputs
 
@@ -283,7 +283,7 @@ def check_visible(tag: Node) -> None:
 def extract_tags(jaxpr: Any) -> tuple[tuple[core.JaxprEqn, ...], tuple[core.JaxprEqn, ...]]:
     """The layer tags and the loss tags of a jaxpr, at any depth, in program order."""
     layers, losses = [], []
-    pending = list(reversed(_compat.unpack(jaxpr)[0].eqns))
+    pending = list(reversed(versions.unpack(jaxpr)[0].eqns))
     while pending:
         eqn = pending.pop()
         if isinstance(eqn.primitive, LayerTag):
@@ -291,5 +291,5 @@ def extract_tags(jaxpr: Any) -> tuple[tuple[core.JaxprEqn, ...], tuple[core.Jaxp
         elif isinstance(eqn.primitive, LossTag):
             losses.append(eqn)
         for body in reversed(subjaxprs(eqn)):
-            pending += reversed(_compat.unpack(body)[0].eqns)
+            pending += reversed(versions.unpack(body)[0].eqns)
     return tuple(layers), tuple(losses)

@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from kfac_tags import _compat, devices
-from kfac_tags.tracer import chains, convolutions
+from kfac_tags._base import devices, versions
+from kfac_tags.kernels import convolutions
+from kfac_tags.tracer import chains
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
 
@@ -89,7 +90,7 @@ class _Interpreter:
             if var in taps:
                 value = value + taps[var]
             if var in self.stored:
-                value = _compat.stored(value)
+                value = versions.stored(value)
             env[var] = lax.stop_gradient(value) if var in self.hold else value
 
     def _nodes(
@@ -158,7 +159,7 @@ def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
 
 
 def _scan(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:
-    (body,), (consts, carries) = node.bodies, _compat.scan_arity(node.params)
+    (body,), (consts, carries) = node.bodies, versions.scan_arity(node.params)
     tapped = [var for var in run.inside.get(body, ()) if var in taps]
 
     def step(carry: list[Any], sliced: Any) -> Any:

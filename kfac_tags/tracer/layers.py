@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from kfac_tags.primitives import with_role
+from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, identity, is_layer_tag, is_loss_tag
 
 Layer = dict[str, tuple[Var, ...]]  # "inputs", "outputs" and "params"

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kfac_tags.errors import NoLossError, describe, here
-from kfac_tags.losses import Loss
-from kfac_tags.primitives import as_loss, with_role
+from kfac_tags._base.errors import NoLossError, describe, here
+from kfac_tags.tags.families import Loss
+from kfac_tags.tags.primitives import as_loss, with_role
 from kfac_tags.tracer import graph as graphs
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import Values, run, zero_taps

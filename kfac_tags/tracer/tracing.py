@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from kfac_tags.devices import AxisName, axis_names, is_bound
-from kfac_tags.errors import here
+from kfac_tags._base.devices import AxisName, axis_names, is_bound
+from kfac_tags._base.errors import here
 from kfac_tags.tracer.graph import Graph, build
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""What every other folder uses: JAX versions, errors, paths, trees and devices."""

@@ -1,0 +1,183 @@
+"""Working on many devices: under `jit` with a mesh, or inside `shard_map` and `pmap`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from kfac_tags._base.errors import here
+
+AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+    if isinstance(axis_name, tuple | list):
+        return tuple(axis_name)
+    return () if axis_name is None else (axis_name,)
+
+
+def is_bound(name: Hashable) -> bool:
+    try:
+        lax.axis_size(name)
+    except NameError:
+        return False
+    return True
+
+
+def varying(aval: Any) -> frozenset[Hashable]:
+    """The axes of a `shard_map` over which values of this type may differ."""
+    manual = getattr(aval, "manual_axis_type", None)
+    return frozenset() if manual is None else manual.varying
+
+
+def vary(a: Any, axes: Iterable[Hashable]) -> Any:
+    """`a`, typed as differing over `axes`. A derivative with respect to it is not summed."""
+    missing = tuple(axis for axis in axes if axis not in varying(jax.typeof(a)))
+    return lax.pcast(a, missing, to="varying") if missing else a
+
+
+def zeros(shape: tuple[int, ...], like: Any) -> Array:
+    """Zeros with the dtype of the abstract value `like`, which differ over the same axes."""
+    return vary(jnp.zeros(shape, like.dtype), varying(like))
+
+
+def check_shared(what: str, tree: Any, axes: Iterable[Hashable]) -> None:
+    if any(varying(jax.typeof(a)).intersection(axes) for a in jax.tree.leaves(tree)):
+        raise ValueError(
+            f"{what} at {here()} may differ between the devices of `axis_name`. Pass the same "
+            "to all: with `in_specs=P()`, or after `lax.pmean`."
+        )
+
+
+def _mesh(tree: Any) -> Any:
+    """The mesh that the compiler spreads some leaf of `tree` over, or None."""
+    meshes = (jax.typeof(a).sharding.mesh for a in jax.tree.leaves(tree) if isinstance(a, Array))
+    return next((mesh for mesh in meshes if not mesh.empty and not mesh.manual_axes), None)
+
+
+def without_shardings(tree: Any) -> Any:
+    """`tree`, with only the shape of each leaf whose type names its sharding."""
+
+    def plain(a: Any) -> Any:
+        named = isinstance(a, Array) and jax.typeof(a).sharding.mesh.explicit_axes
+        return jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) if named else a
+
+    return jax.tree.map(plain, tree)
+
+
+def automatic(function: Callable[..., tuple[Any, ...]], kept: int) -> Callable[..., Any]:
+    """`function` with the compiler choosing the shardings, also on explicit mesh axes.
+
+    It returns a tuple. The first `kept` results are sharded like the first arguments, and one more
+    is replicated.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        mesh = _mesh(args)
+        if mesh is None or not mesh.explicit_axes:
+            return function(*args)
+        specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, args[:kept])
+        with jax.sharding.use_abstract_mesh(mesh):
+            out = (*specs, PartitionSpec())
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
+                *args
+            )
+
+    return wrapped
+
+
+def compiled(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`jax.jit(function, static_argnums=static)`, with the compiler choosing the shardings."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        def of_arrays(arrays: dict[int, Any]) -> tuple[Any]:
+            return (function(*(arrays.get(i, a) for i, a in enumerate(args))),)
+
+        return automatic(of_arrays, 0)({i: a for i, a in enumerate(args) if i not in static})[0]
+
+    return jax.jit(wrapped, static_argnums=static)
+
+
+def replicated(tree: Any) -> NamedSharding | None:
+    """The sharding that copies an array to the devices of `tree`, if that lies on a mesh."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(sharding := sharding_of(leaf), NamedSharding):
+            return NamedSharding(sharding.mesh, PartitionSpec())
+    return None
+
+
+def sharding_of(a: Any) -> NamedSharding | None:
+    sharding = None if isinstance(a, jax.core.Tracer) else getattr(a, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """The devices that share a step: those of the named `axes`, or else those of a `mesh`."""
+
+    axes: tuple[Hashable, ...] = ()
+    mesh: Any = None
+
+    @classmethod
+    def of(cls, axis_name: AxisName, params: Any, batch: Any) -> "Devices":
+        axes = axis_names(axis_name)
+        if not all(map(is_bound, axes)):
+            raise ValueError(
+                f"axis_name={axis_name!r} ({here()}) names no axis around this call. Call it "
+                "inside `shard_map` or `pmap` with that name. Under `jit`, leave `axis_name` out."
+            )
+        of_params, of_batch = (
+            {axis for a in jax.tree.leaves(tree) for axis in varying(jax.typeof(a))}
+            for tree in (params, batch)
+        )
+        if forgotten := of_batch - of_params - set(axes):
+            raise ValueError(
+                f"The batch at {here()} is split over the axis {forgotten.pop()!r}, so the devices "
+                "must add up their results. Pass that name as `axis_name`."
+            )
+        check_shared("A parameter", params, axes)
+        return cls(axes, None if axes else _mesh((params, batch)))
+
+    @property
+    def count(self) -> int:
+        return math.prod(map(lax.axis_size, self.axes)) if self.mesh is None else self.mesh.size
+
+    @property
+    def index(self) -> Array | int:
+        return lax.axis_index(self.axes) if self.axes else 0
+
+    def local(self, tree: Any) -> Any:
+        """`tree` as each device's own copy."""
+        axes = varying(jax.typeof(self.index))
+        return jax.tree.map(lambda a: vary(a, axes), tree)
+
+    def sum(self, tree: Any) -> Any:
+        return lax.psum(self.local(tree), self.axes) if self.axes else tree
+
+    def replicate(self, tree: Any) -> Any:
+        if self.mesh is None:
+            return tree
+        return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
+
+    def divide(self, function: Callable[..., Array], *stacks: Array) -> Array:
+        """`function(*stacks)`, where each device takes an equal part of the leading axis."""
+        if self.count == 1:
+            return function(*stacks)
+        if self.mesh is not None:
+            spec = PartitionSpec(self.mesh.axis_names)
+            spread = jax.shard_map(function, mesh=self.mesh, in_specs=spec, out_specs=spec)
+            return self.replicate(spread(*self.replicate(stacks)))
+        mine = function(*(a.reshape(self.count, -1, *a.shape[1:])[self.index] for a in stacks))
+        kind = "invarying" if varying(jax.typeof(mine)) else "varying"
+        return lax.all_gather(mine, self.axes, tiled=True, to=kind)
+
+
+ONE = Devices()

@@ -1,0 +1,192 @@
+"""The block-diagonal K-FAC and EK-FAC matrices as `Operator`s."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kfac_tags._base import devices
+from kfac_tags.blocks import factors, statistics
+from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.blocks.statistics import Curvature
+from kfac_tags.curvature.operators import Operator, check_damping
+
+
+class Spectrum(NamedTuple):
+    bases: dict[str, tuple[Array, Array]]  # the eigenvectors of each block's two factors
+    values: dict[str, Array]  # [group, in, out] for a block; a diagonal is its own
+
+
+@jax.jit
+def decompose(curvature: Curvature) -> Spectrum:
+    spectrum = Spectrum({}, dict(curvature.diagonals))
+    for name, pair in curvature.blocks.items():
+        (a, left), (b, right) = map(factors.eigen, pair)
+        spectrum.bases[name], spectrum.values[name] = (left, right), a[:, :, None] * b[:, None]
+    return spectrum
+
+
+def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:
+    def to_block(block: Block, array: Array) -> Array:
+        left, right = spectrum.bases[block.name]
+        rotated = factors.multiply(factors.transposed(left), array, right)
+        scaled = rotated * spectrum.values[block.name]
+        return factors.multiply(left, scaled, factors.transposed(right))
+
+    return layout.apply(leaves, to_block, lambda i, a: a * spectrum.values[layout.names[i]])
+
+
+@functools.partial(devices.compiled, static=(0, 1))
+def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict[int, Array]:
+    return product(layout, *arrays)
+
+
+class BlockOperator(Operator):
+    """Blocks with Kronecker eigenvectors, and diagonals. It is zero for other leaves."""
+
+    layout: Layout
+    format: Array
+
+    @abc.abstractmethod
+    def spectrum(self) -> Spectrum: ...
+
+    @property
+    def domain(self) -> Any:
+        layout = self.layout
+        return layout.tree.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
+
+    def _tree(self, trained: dict[int, Array], other: Callable[[int], Array]) -> Any:
+        leaves = range(len(self.layout.shapes))
+        return self.layout.tree.unflatten(
+            [trained[i] if i in trained else other(i) for i in leaves]
+        )
+
+    def _zeros(self, leaf: int) -> Array:
+        return jnp.zeros(self.layout.shapes[leaf], self.layout.dtype)
+
+    def with_values(self, values: dict[str, Array], leaves: dict[int, Array]) -> dict[int, Array]:
+        """The product of the trained `leaves` with the matrix that has other eigenvalues."""
+        return _compiled(_apply, self.layout, self.spectrum()._replace(values=values), leaves)
+
+    def _power(self, leaves: dict[int, Array], damping: Any, power: float) -> Any:
+        """The product with a negative power of `self + damping * I`."""
+        check_damping(damping)
+        values = {name: (a + damping) ** power for name, a in self.spectrum().values.items()}
+        return self._tree(
+            self.with_values(values, leaves),
+            lambda i: leaves[i] * jnp.asarray(damping, self.layout.dtype) ** power,
+        )
+
+    def solve(self, vector: Any, damping: Any = 0.0) -> Any:
+        return self._power(self._floats(vector), damping, -1.0)
+
+    def noise(self, key: Array) -> dict[int, Array]:
+        """A standard normal draw for each leaf."""
+        keys = (jax.random.fold_in(key, i) for i in itertools.count())
+        shapes = enumerate(self.layout.shapes)
+        return {i: jax.random.normal(k, s, self.layout.dtype) for (i, s), k in zip(shapes, keys)}
+
+    def sample(self, key: Array, damping: Any = 0.0) -> Any:
+        return self._power(self.noise(key), damping, -0.5)
+
+    def eigenvalues(self) -> dict[str, Array]:
+        """Those of each block and diagonal. Holes and elements of other blocks have zeros."""
+        layout, values = self.layout, self.spectrum().values
+        names = ((i, layout.names[i]) for i in layout.diagonals)
+        return values | {
+            name: jnp.where(layout.outside_blocks(i), values[name], 0) for i, name in names
+        }
+
+    def logdet(self, damping: Any = 0.0) -> Array:
+        check_damping(damping)
+        layout, values = self.layout, self.spectrum().values
+        total = sum(jnp.log(values[block.name] + damping).sum() for block in layout.blocks)
+        for leaf in layout.diagonals:
+            logs = jnp.log(values[layout.names[leaf]] + damping)
+            total += jnp.where(layout.outside_blocks(leaf), logs, 0).sum()
+        # Leaves without a block have eigenvalues of zero. Holes in a block have too, but are no
+        # parameters.
+        zeros = sum(math.prod(s) for i, s in enumerate(layout.shapes) if i not in layout.trained)
+        zeros -= sum(int(np.prod(block.source.shape)) - block.size for block in layout.blocks)
+        return jnp.asarray(total + (zeros * jnp.log(damping) if zeros else 0), layout.dtype)
+
+    def top_eigenvalues(self, k: int = 1, **_: Any) -> Array:
+        self._check_rank(k)
+        every = [jax.lax.top_k(a.ravel(), min(k, a.size))[0] for a in self.eigenvalues().values()]
+        return jax.lax.top_k(jnp.concatenate([*every, jnp.zeros(k, self.layout.dtype)]), k)[0]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["format", "curvature"], meta_fields=["layout"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KroneckerOperator(BlockOperator):
+    """Each block is the Kronecker product of two factors."""
+
+    layout: Layout
+    format: Array
+    curvature: Curvature
+
+    def __repr__(self) -> str:
+        return f"<K-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
+
+    def spectrum(self) -> Spectrum:
+        spectrum = self.__dict__.get("_known") or decompose(self.curvature)
+        if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(spectrum)):
+            self.__dict__["_known"] = spectrum
+        return spectrum
+
+    def __matmul__(self, vector: Any) -> Any:
+        return self._tree(
+            _compiled(statistics.multiply, self.layout, self.curvature, self._floats(vector)),
+            self._zeros,
+        )
+
+    def diagonal(self) -> Any:
+        layout, (blocks, diagonals) = self.layout, self.curvature
+
+        def of_block(block: Block) -> Array:
+            left, right = map(factors.diagonal_of, blocks[block.name])
+            return left[:, :, None] * right[:, None]
+
+        return self._tree(
+            layout.assemble(of_block, lambda i: diagonals[layout.names[i]]), self._zeros
+        )
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["format", "parts"], meta_fields=["layout"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class EigenOperator(BlockOperator):
+    """Each block has the eigenvectors of a Kronecker product, and eigenvalues of its own."""
+
+    layout: Layout
+    format: Array
+    parts: Spectrum
+
+    def __repr__(self) -> str:
+        return f"<EK-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
+
+    def spectrum(self) -> Spectrum:
+        return self.parts
+
+    def __matmul__(self, vector: Any) -> Any:
+        return self._tree(self.with_values(self.parts.values, self._floats(vector)), self._zeros)
+
+    def diagonal(self) -> Any:
+        layout, (bases, values) = self.layout, self.parts
+
+        def of_block(block: Block) -> Array:
+            left, right = bases[block.name]
+            return factors.multiply(left**2, values[block.name], factors.transposed(right**2))
+
+        return self._tree(layout.assemble(of_block, lambda i: values[layout.names[i]]), self._zeros)

@@ -1,0 +1,1 @@
+"""From a loss and a batch to the rows of each layer, and to their sums."""

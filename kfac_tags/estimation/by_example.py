@@ -1,0 +1,52 @@
+"""Values and cotangents of the losses, taken example by example."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags.estimation.forward import Forward, Leaves
+
+Cotangents = list[tuple[Array, ...]]  # for each loss, one array per input
+
+
+def numbers(forward: Forward) -> list[Array]:
+    """For each loss, the example that each value belongs to."""
+    return [
+        jnp.zeros(f.weight.shape, jnp.int32)
+        if d is None
+        else lax.broadcasted_iota(jnp.int32, f.weight.shape, d.axis) // d.stride % d.size
+        for f, d in zip(forward.losses, forward.model.rows.separate.of_loss)
+    ]
+
+
+def totals(forward: Forward, values: list[Array]) -> Array:
+    """Adds up arrays shaped like the values of each loss: -> [example]."""
+    sums = jnp.zeros(forward.model.rows.separate.count, forward.model.layout.dtype)
+    for a, number in zip(values, numbers(forward)):
+        sums = sums.at[number.ravel()].add(a.ravel().astype(sums.dtype))
+    return sums
+
+
+def scaled(forward: Forward, cotangents: Cotangents, by: Array) -> Cotangents:
+    """`cotangents` times one number for each example."""
+    return [
+        tuple(lax.expand_dims(by[n], range(n.ndim, a.ndim)) * a for a in each)
+        for each, n in zip(cotangents, numbers(forward))
+    ]
+
+
+def only(forward: Forward, cotangents: Cotangents, example: Array) -> Cotangents:
+    """`cotangents`, with zeros for all other examples."""
+    count, dtype = forward.model.rows.separate.count, forward.model.layout.dtype
+    return scaled(forward, cotangents, jax.nn.one_hot(example, count, dtype=dtype))
+
+
+def slopes(forward: Forward, cotangents: Cotangents, direction: Leaves) -> Array:
+    """The product of each example's gradient with `direction`, in forward mode."""
+    values = []
+    for loss, each, tangents in zip(
+        forward.losses, cotangents, forward.push(direction, exactly=True)
+    ):
+        products = jnp.asarray(sum(jnp.where(a == 0, 0, a * t) for a, t in zip(each, tangents)))
+        values.append(products.reshape(*loss.weight.shape, -1).sum(-1))
+    return totals(forward, values)

@@ -1,0 +1,184 @@
+"""One forward pass, which the gradient, the curvature and the quadratic model all share."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base import devices
+from kfac_tags.blocks.factors import total
+from kfac_tags.estimation.analysis import Model
+from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
+from kfac_tags.tags.families import Loss
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.interpreter import run, zero_taps
+from kfac_tags.tracer.products import loss_variables, read_loss
+
+Leaves = dict[int, Array]  # the trained leaves, by number
+
+
+class Forward:
+    """A model run on one batch. What a caller leaves unused is removed by the compiler.
+
+    Attributes:
+        losses: the tagged losses, each with the weight of every value in the returned scalar.
+        count: the loss values of non-zero weight.
+        values: the layers' inputs, and whether each branch was taken.
+    """
+
+    def __init__(self, model: Model, params: Any, batch: Any) -> None:
+        self.model = model
+        self._args = jax.tree.leaves((params, batch))
+        self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in model.params}
+        self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
+        uses, inferred = model.match.uses, [t for t in model.tags if is_inferred(t)]
+        self._ends = loss_inputs(model.tags)
+        self._sites = list(dict.fromkeys([u.y for u in uses] + [t.outputs[0] for t in inferred]))
+        read = [var for use in uses for var in (use.x, use.y.graph.active) if var]
+        read = list(dict.fromkeys(read + loss_variables(model.tags)))
+
+        def forward(params: Leaves, taps: list[Array]) -> Any:
+            tapped = dict(zip(self._sites, taps))
+            outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
+            # A scalar that the loss has averaged over devices is each device's own, as under pmap.
+            ends = outputs[:1], [values[v] for v in self._ends]
+            own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
+            return own, (outputs, [values[v] for v in read])
+
+        taps = zero_taps(self._sites)
+        (self._scalar, self._inputs), self._pull, (self._outputs, values) = jax.vjp(
+            forward, self.params, taps, has_aux=True
+        )
+        self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
+        self.losses = [self._weighted(tag) for tag in model.tags]
+        self.count = total((f.weight != 0).sum(dtype=model.layout.dtype) for f in self.losses)
+
+    def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
+        """Runs `graph` on the same batch with other `params`."""
+        params = self.like_params(params)
+        return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
+
+    def like_params(self, leaves: Leaves) -> Leaves:
+        """`leaves` with the types of the parameters."""
+        return {i: _typed_like(leaves[i], a) for i, a in self.params.items()}
+
+    def _backward(
+        self, scalar: float, cotangents: Sequence[Any]
+    ) -> tuple[Leaves, dict[Var, Array]]:
+        seed = [jnp.full_like(value, scalar) for value in self._scalar]
+        params, taps = self._pull((seed, list(cotangents)))
+        return params, dict(zip(self._sites, taps))
+
+    @functools.cached_property
+    def _of_scalar(self) -> tuple[Leaves, dict[Var, Array]]:
+        return self._backward(1, [jnp.zeros_like(a) for a in self._inputs])
+
+    @property
+    def cotangents(self) -> dict[Var, Array]:
+        """The derivative of the returned scalar with respect to each layer's output."""
+        return self._of_scalar[1]
+
+    def _weighted(self, tag: Node) -> Loss:
+        loss, dtype = read_loss(tag, self.values), self.model.layout.dtype
+        inputs = tuple(a.astype(dtype) for a in loss.inputs)
+        rows = inputs[0].shape[: inputs[0].ndim - loss.family.event_ndim]
+        if is_inferred(tag):
+            weight = self.cotangents[tag.outputs[0]]
+        else:
+            weight = loss.weight / loss.family.count(rows, len(tag.inputs[0].graph.stack))
+        weight = jnp.broadcast_to(jnp.maximum(weight, 0), rows).astype(dtype)
+        return dataclasses.replace(loss, inputs=inputs, weight=weight)
+
+    def value_and_grad(self) -> tuple[Array, Any, Leaves]:
+        """The returned scalar, the aux (or None) and the gradient."""
+        model, outputs = self.model, self._outputs
+        if model.graph is model.original:
+            grads = self._of_scalar[0]
+        else:
+
+            def scalar(params: Leaves) -> tuple[Array, list[Any]]:
+                outputs = self.run(model.original, params, reverse=True)[0]
+                return devices.vary(outputs[0], self._axes), outputs
+
+            grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
+        result = jax.tree.unflatten(jax.tree.structure(model.traced.result), outputs)
+        loss, aux = result if model.options.has_aux else (result, None)
+        return jnp.asarray(loss), aux, grads
+
+    def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, dict[Var, Array]]:
+        """The cotangents of the parameters and the layers' outputs, from those of each loss."""
+        flat = [a for per_loss in cotangents for a in per_loss]
+        return self._backward(0, list(map(_typed_like, flat, self._inputs)))
+
+    def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
+        """How the inputs of each loss change along `direction`.
+
+        Unless `exactly`, a model with a `custom_vjp` gets central differences.
+        """
+        flat = iter(self._tangents(self.like_params(direction), exactly))
+        return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
+
+    def _inputs_at(self, params: Leaves) -> list[Array]:
+        values = self.run(self.model.graph, params, read=self._ends)[1]
+        return [values[var] for var in self._ends]
+
+    def _tangents(self, direction: Leaves, exactly: bool) -> list[Array]:
+        opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.model.path)
+
+        # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
+        def transposed(direction: Leaves) -> list[Array]:
+            pull = jax.linear_transpose(lambda c: self._backward(0, c)[0], self._inputs)
+            return pull(direction)[0]
+
+        def forward_mode(direction: Leaves) -> list[Array]:
+            return jax.jvp(self._inputs_at, (self.params,), (direction,))[1]
+
+        if not opaque:
+            return transposed(direction)
+        if opaque == {"while"}:
+            return forward_mode(direction)
+        if exactly:
+            zeros = [jnp.zeros_like(a) for a in self._inputs]
+            return jax.vjp(lambda c: self._backward(0, c)[0], zeros)[1](direction)[0]
+        # A user's backward rule need not be linear, or even be written in JAX.
+        return self._differences(direction)
+
+    def small_step(self, direction: Leaves) -> Array:
+        """A multiple of `direction` that is short, yet not lost in the parameters' rounding."""
+        eps = max(float(jnp.finfo(a.dtype).eps) for a in self.params.values())
+        length, size = (jnp.sqrt(dot(a, a)) for a in (direction, self.params))
+        return eps ** (1 / 3) / 8 * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
+
+    def _differences(self, direction: Leaves) -> list[Array]:
+        """Central differences, which need no derivative of the model at all."""
+        step = self.small_step(direction)
+
+        def at(t: Array) -> list[Array]:
+            moved = {i: (a + t * direction[i]).astype(a.dtype) for i, a in self.params.items()}
+            return self._inputs_at(moved)
+
+        # Masked logits are infinite at both ends, and do not move.
+        return [jnp.where(a == b, 0, a - b) / (2 * step) for a, b in zip(at(step), at(-step))]
+
+
+def _typed_like(a: Array, like: Array) -> Array:
+    return devices.vary(a.astype(like.dtype), devices.varying(jax.typeof(like)))
+
+
+def dot(a: Leaves, b: Leaves) -> Array:
+    """The inner product, in at least float32."""
+    terms = (jnp.promote_types(a[i].dtype, jnp.float32).type(1) * a[i] * b[i] for i in a)
+    return total(term.sum() for term in terms)
+
+
+def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Arrays shaped like a loss's inputs, times the root of each value's weight.
+
+    A value of weight zero gives zero, whatever its padding holds.
+    """
+    root = jnp.sqrt(loss.weight).reshape(loss.weight.shape + (1,) * loss.family.event_ndim)
+    return tuple(jnp.where(root == 0, 0, root * a) for a in arrays)

@@ -1,0 +1,148 @@
+"""Which rows of each layer belong to which example, and which rows of a loss are independent."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from kfac_tags.graph_matcher.axes import Axes, Digit, canonical_digit
+from kfac_tags.graph_matcher.facts import loss_inputs
+from kfac_tags.graph_matcher.matching import Match
+from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.tags.primitives import with_role
+from kfac_tags.tracer.graph import Graph, Node, Var
+
+_ROWS, _FEATURES = 0, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    count: int
+    of_loss: list[Digit | None]  # in the index of its values; None gives all to the first example
+    of_use: dict[Use, Digit]  # in the rows of each layer in which no row's cotangent mixes examples
+
+
+class Rows:
+    """Answers both questions for a matched graph whose sites are inserted."""
+
+    def __init__(
+        self, graph: Graph, match: Match, tags: Sequence[Node], params: dict[int, Var], reduce: bool
+    ) -> None:
+        self._graph, self._match, self._tags, self._params = graph, match, tags, params
+        self._canonical = functools.cache(self._place)
+        # Where the batch lies in the rows of each use that is reduced.
+        self.examples: dict[Use, Digit] = self._find_examples() if reduce else {}
+
+    @functools.cached_property
+    def _axes(self) -> Axes:
+        return Axes(self._graph)
+
+    def _place(self, use: Use, digit: Digit) -> Digit | None:
+        return canonical_digit(use.kind, use.y, digit)
+
+    @functools.cached_property
+    def _batch_axis(self) -> tuple[Any, list[tuple[Var, Digit]] | None]:
+        """Where each leading axis of the batch goes, and where the batch axis lies in the losses.
+
+        That is the one that ends up outermost. A batch of one has None.
+        """
+        arrays = [var for var in self._match.facts.batch if var.shape]
+        leading = [(v, Digit(0, 1, v.shape[0])) for v in arrays if v.shape[0] > 1]
+        forward = self._axes.spread(leading)
+        ends = [
+            (var, digit)
+            for tag in self._tags
+            for var in loss_inputs([tag])
+            for operand in (var, *with_role(tag.params, tag.inputs, "targets"))
+            for digit in forward[operand]
+            if digit.axis < len(var.stacked_shape) - tag.params["family"].event_ndim
+        ]
+        first = min((digit for _, digit in ends), key=lambda d: (d.axis, -d.stride), default=None)
+        if len(leading) < len(arrays) and (first is None or first.axis):
+            return forward, None
+        chosen = [end for end in ends if first and end[1].size == first.size]
+        return forward, sorted(chosen, key=lambda end: (end[1].axis, -end[1].stride))
+
+    def _find_examples(self) -> dict[Use, Digit]:
+        forward, ends = self._batch_axis
+        if ends is None:
+            return dict.fromkeys(self._match.uses, Digit(_ROWS, 1, 1))
+        if not ends:
+            return {}
+        # An array of zeros, such as a first hidden state, has a batch axis that no input gave it.
+        backward = self._axes.spread(ends, back=True)
+        examples = {}
+        for use in self._match.uses:
+            digits = (d for d in forward[use.y] | backward[use.y] if d.size == ends[0][1].size)
+            places = {self._canonical(use, digit) for digit in digits}
+            rows = [place for place in places if place and place.axis == _ROWS]
+            if len(rows) == 1:
+                examples[use] = rows[0]
+        return examples
+
+    @functools.cached_property
+    def separate(self) -> Examples:
+        """Where the batch axis is lost, the examples are the leading axis of the first loss."""
+        ends, uses = self._batch_axis[1], self._match.uses
+        if ends is None:
+            return Examples(1, [None] * len(self._tags), dict.fromkeys(uses, Digit(_ROWS, 1, 1)))
+        inputs = [loss_inputs([tag]) for tag in self._tags]
+        rows = [
+            each[0].stacked_shape[: len(each[0].stacked_shape) - tag.params["family"].event_ndim]
+            for each, tag in zip(inputs, self._tags)
+        ]
+        count = ends[0][1].size if ends else math.prod(rows[0][:1])
+        of_loss, places = [], collections.defaultdict(set)
+        for each, shape in zip(inputs, rows):
+            leading = Digit(0, 1, count) if shape[:1] == (count,) else None
+            of_loss.append(digit := next((d for var, d in ends if var in each), leading))
+            for var in each:
+                found = self._axes.prove(var, digit, self._trained) if digit else None
+                for use in uses:
+                    if found is None or use.y in found:
+                        known = found and found[use.y]
+                        places[use].add(known and self._canonical(use, known))
+        single = {use: found.pop() for use, found in places.items() if len(found) == 1}
+        return Examples(count, of_loss, {u: d for u, d in single.items() if d and d.axis == _ROWS})
+
+    def independent(self, var: Var, event_ndim: int) -> list[tuple[int, bool]]:
+        """Splits the shape of a loss's input into (size, whether its indices share a pass)."""
+        shape, parts = var.stacked_shape, []
+        for axis, n in enumerate(shape):
+            outer = 1
+            if axis < len(shape) - event_ndim:
+                # A flattened axis, such as batch times sequence, may be independent in part.
+                divisors = (d for d in range(n, 1, -1) if n % d == 0)
+                outer = next((d for d in divisors if self._shares(var, Digit(axis, n // d, d))), 1)
+            inner = 1 < outer < n and self._shares(var, Digit(axis, 1, n // outer))
+            parts += [(outer, True), (n // outer, inner)]
+        return parts
+
+    @functools.cached_property
+    def _trained(self) -> set[Var]:
+        facts = self._match.facts
+        return facts.any_flow.downstream(facts.params) | {use.y for use in self._match.uses}
+
+    def _shares(self, var: Var, digit: Digit) -> bool:
+        """Whether no statistic adds up cotangents that come from different values of `digit`."""
+        found = self._axes.prove(var, digit, self._trained)
+        generic = (self._params[leaf] for leaf in (*self._match.refused, *self._match.generic))
+        if any(param in found and found[param] is None for param in generic):
+            return False
+        for use in self._match.uses:
+            if use.y in found:
+                known = found[use.y]
+                place = known and self._canonical(use, known)
+                if place is None or place.axis == _FEATURES:
+                    return False
+                reduced = use in self.examples and place.axis == _ROWS
+                if reduced and not _within(place, self.examples[use]):
+                    return False
+        return True
+
+
+def _within(part: Digit, whole: Digit) -> bool:
+    """Whether rows that agree in `whole` also agree in `part`."""
+    return part.stride % whole.stride == 0 and whole.stride * whole.size % math.prod(part[1:]) == 0

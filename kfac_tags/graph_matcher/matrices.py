@@ -1,0 +1,170 @@
+"""Puts the uses of the parameters together into blocks that do not overlap."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kfac_tags.graph_matcher.follow import Refusal
+from kfac_tags.graph_matcher.sources import Shape, Source
+from kfac_tags.graph_matcher.uses import Use
+
+Slopes = tuple[Any, Any]  # for the inputs [group, in] and the outputs [group, out]; None is 1
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """The uses that share a Kronecker block."""
+
+    terms: list[list[Use]]  # the uses as they are, then any that take the weight transposed
+    source: Source  # [group, in, out]; a bias is one more input
+    has_bias: bool = False
+    slopes: dict[Use, Slopes] = dataclasses.field(default_factory=dict)
+    start: int = 0  # its first element among all parameters, where a leaf has several blocks
+    covers: dict[int, int] = dataclasses.field(default_factory=dict)  # elements, by leaf
+
+    @property
+    def uses(self) -> list[Use]:
+        return [use for term in self.terms for use in term]
+
+
+class _Positions:
+    """Numbers all parameter elements from 1, and counts the uses of each.
+
+    Most leaves have one use, which reads all of them. Those are never numbered.
+    """
+
+    def __init__(self, uses: Sequence[Use], shapes: Sequence[Shape]) -> None:
+        self.shapes = shapes
+        self.starts = list(itertools.accumulate(map(math.prod, shapes), initial=1))
+        self.counts = collections.Counter(leaf for use in uses for leaf in use.source.leaves)
+        self.numbered = functools.lru_cache(16)(self._numbered)
+        self.hits: dict[int, np.ndarray] = {}
+        for use in uses:
+            if not self.is_plain(use.source):
+                for leaf, local in self.split(use.source):
+                    hits = self.hits.setdefault(leaf, np.zeros(math.prod(shapes[leaf]), np.int32))
+                    np.add.at(hits, local, np.int32(1))
+
+    def _numbered(self, leaf: int) -> np.ndarray:
+        dtype = np.int32 if self.starts[-1] < 2**31 else np.int64
+        return np.arange(*self.starts[leaf : leaf + 2], dtype=dtype).reshape(self.shapes[leaf])
+
+    def split(self, source: Source) -> list[tuple[int, np.ndarray]]:
+        flat = self.of(source).ravel()
+        inside = [(flat >= self.starts[i]) & (flat < self.starts[i + 1]) for i in source.leaves]
+        return [(i, flat[mask] - self.starts[i]) for i, mask in zip(source.leaves, inside)]
+
+    def of(self, source: Source) -> np.ndarray:
+        return source.positions(self.numbered)
+
+    def is_plain(self, source: Source) -> bool:
+        return source.whole and all(self.counts[leaf] == 1 for leaf in source.leaves)
+
+    def key(self, source: Source, *, transposed: bool = False) -> Hashable:
+        """Equal for sources that hold the same elements in the same places."""
+        if self.is_plain(source):
+            return source, transposed
+        positions = self.of(source).swapaxes(1, 2) if transposed else self.of(source)
+        return positions.shape, hashlib.sha1(np.ascontiguousarray(positions).data).digest()
+
+    def is_used(self, source: Source, times: int) -> bool:
+        """Whether each element of `source` has just so many uses."""
+        return self.is_plain(source) or all(
+            (self.hits[leaf][local] == times).all() for leaf, local in self.split(source)
+        )
+
+
+def group_uses(
+    uses: Sequence[Use], refused: dict[int, Refusal], shapes: Sequence[Shape]
+) -> tuple[list[Group], list[Use]]:
+    """The Kronecker groups and the elementwise uses. Adds to `refused` the leaves left out."""
+    positions = _Positions(uses, shapes)
+    groups: dict[Hashable, Group] = {}
+    # Lookups come first, so that a tied embedding lies the same way in whatever order it is used.
+    for use in sorted((u for u in uses if not u.diagonal), key=lambda u: not u.one_hot):
+        key = positions.key(use.source)
+        if key in groups:
+            groups[key].terms[0].append(use)
+        elif tied := groups.get(positions.key(use.source, transposed=True)):
+            tied.terms[1:] = [[*itertools.chain(*tied.terms[1:]), use]]
+        else:
+            groups[key] = Group([[use]], use.source)
+    for group in groups.values():
+        slopes = {use: _separate(use.source.slope()) for use in group.uses}
+        group.slopes = {use: pair for use, pair in slopes.items() if pair is not None}
+        if not positions.is_used(group.source, len(slopes)):
+            _refuse(group.uses[0], "its elements have several uses that do not line up", refused)
+        elif len(group.slopes) < len(slopes):
+            _refuse(group.uses[0], "it is masked or scaled element by element", refused)
+    _spread_refusals(uses, refused)
+
+    kept = [group for group in groups.values() if refused.keys().isdisjoint(group.source.leaves)]
+    joined: set[Use | None] = set()
+    for group in kept:
+        if _join_bias(group, positions, refused):
+            joined.update(use.bias for use in group.uses)
+        group.covers = {leaf: math.prod(shapes[leaf]) for leaf in group.source.leaves}
+        if not group.source.whole:
+            parts = positions.split(group.source)
+            group.covers = {leaf: local.size for leaf, local in parts}
+            group.start = min(positions.starts[i] + int(at.min()) for i, at in parts if at.size)
+    single = [use for use in uses if use.diagonal and use not in joined]
+    return kept, [use for use in single if refused.keys().isdisjoint(use.source.leaves)]
+
+
+def _refuse(use: Use, reason: str, refused: dict[int, Refusal]) -> None:
+    for leaf in use.source.leaves:
+        refused.setdefault(leaf, Refusal(use.node, reason))
+
+
+def _spread_refusals(uses: Sequence[Use], refused: dict[int, Refusal]) -> None:
+    joint = [use for use in uses if len(use.source.leaves) > 1]
+    while mixed := [u for u in joint if len({i in refused for i in u.source.leaves}) > 1]:
+        for use in mixed:
+            _refuse(use, "it is concatenated with a parameter that has no block", refused)
+
+
+def _join_bias(group: Group, positions: _Positions, refused: dict[int, Refusal]) -> bool:
+    """Makes the bias part of the block, if every use has the same one and nothing else uses it."""
+    biases = [use.bias_source for use in group.uses if use.bias_source]
+    if len(group.terms) > 1 or len(biases) < len(group.uses) or group.uses[0].one_hot:
+        return False
+    if (
+        not refused.keys().isdisjoint(biases[0].leaves)
+        or len({positions.key(bias) for bias in biases}) > 1
+        or not positions.is_used(biases[0], len(biases))
+    ):
+        return False
+    slopes = {}
+    for use, bias in zip(group.uses, biases):
+        if (pair := _joint_slopes(use.source, bias)) is None:
+            return False
+        slopes[use] = pair
+    group.source, group.slopes = Source.join([group.source, biases[0]], 1), slopes
+    group.has_bias = True
+    return True
+
+
+def _joint_slopes(weight: Source, bias: Source) -> Slopes | None:
+    if weight.gain is not None and bias.gain is not None and weight.gain != bias.gain:
+        return np.append(np.full(weight.shape[1], weight.gain), bias.gain), None
+    return _separate(Source.join([weight, bias], 1).slope())
+
+
+def _separate(slope: float | np.ndarray) -> Slopes | None:
+    """`slope` [group, in, out] as one factor for each input times one for each output."""
+    if not isinstance(slope, np.ndarray):
+        return (None if slope == 1 else slope), None
+    group = np.arange(len(slope))
+    row, column = np.unravel_index(np.abs(slope).reshape(len(slope), -1).argmax(1), slope.shape[1:])
+    pivot = slope[group, row, column][:, None]
+    inputs, outputs = slope[group, :, column], slope[group, row] / np.where(pivot == 0, 1, pivot)
+    exact = np.allclose(inputs[:, :, None] * outputs[:, None], slope, rtol=1e-6, atol=0)
+    return (inputs, outputs) if exact else None

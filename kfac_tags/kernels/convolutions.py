@@ -1,0 +1,114 @@
+"""Convolutions that stay fast inside loops and branches on a CPU.
+
+XLA's fast CPU convolution needs the features last, and XLA only rearranges a convolution that way
+outside loops and branches. Inside them, one in another layout is many times slower, and every
+backward convolution is in another layout. So the interpreter wraps each convolution in a primitive
+whose derivatives are the same primitive, and which rearranges them when it is lowered.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from kfac_tags._base import versions
+from kfac_tags.tracer.graph import Node
+
+Bilinear = Callable[[Any, Any], Any]
+_convolution = core.Primitive("convolution")
+
+
+def convolve(function: Bilinear, flops: int, x: Any, w: Any) -> Array:
+    """`function(x, w)`, which is a convolution and rearrangements."""
+    return _convolution.bind(x, w, function=function, flops=flops)
+
+
+def count_flops(node: Node) -> int:
+    """Those of a convolution's node. The zeros that dilation puts in are not necessary work."""
+    kernel = node.inputs[1]
+    filters = kernel.shape[node.params["dimension_numbers"].rhs_spec[0]]
+    gaps = math.prod(node.params["lhs_dilation"])
+    return 2 * node.outputs[0].size * kernel.size // max(filters, 1) // gaps
+
+
+def apply(node: Node, x: Any, w: Any) -> list[Array]:
+    return [convolve(lambda x, w: node.apply(x, w)[0], count_flops(node), x, w)]
+
+
+def _features_last(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+    (lhs, rhs, out), space = dimension_numbers, range(1, x.ndim - 1)
+    last = (0, x.ndim - 1, *space)
+    numbers = lax.ConvDimensionNumbers(last, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), last)
+    x, w = x.transpose(lhs[0], *lhs[2:], lhs[1]), w.transpose(*rhs[2:], rhs[1], rhs[0])
+    if math.prod(x.shape[1:-1]) <= math.prod(w.shape[:-2]):
+        # XLA would swap the operands, and with them the layout, unless the input is the larger.
+        pads = [(*pad, gap - 1) for pad, gap in zip(params["padding"], params["lhs_dilation"])]
+        x = lax.optimization_barrier(
+            lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *pads, (0, 0, 0)])
+        )
+        params |= {"padding": ((0, 0),) * len(pads), "lhs_dilation": (1,) * len(pads)}
+    y = lax.conv_general_dilated_p.bind(x, w, dimension_numbers=numbers, **params)
+    return y.transpose(np.argsort((out[0], *out[2:], out[1])))
+
+
+def _on_cpu(*args: Array, function: Bilinear, **_: Any) -> Array:
+    jaxpr, consts = versions.unpack(jax.make_jaxpr(function)(*args))
+    env: dict[Any, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
+    for eqn in jaxpr.eqns:
+        inputs = [a.val if isinstance(a, core.Literal) else env[a] for a in eqn.invars]
+        if eqn.primitive is lax.conv_general_dilated_p:
+            out = _features_last(*inputs, **eqn.params)
+        else:
+            out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+        env.update(zip(eqn.outvars, out if eqn.primitive.multiple_results else [out]))
+    return env[jaxpr.outvars[0]]
+
+
+def _plain(x: Any, w: Any, *, function: Bilinear, **_: Any) -> Any:
+    return function(x, w)
+
+
+def _transpose(cotangent: Any, x: Any, w: Any, *, function: Bilinear, flops: int) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    if ad.is_undefined_primal(x):
+        like = x.aval
+
+        def of_input(g: Array, w: Array) -> Array:
+            return jax.linear_transpose(lambda x: function(x, w), like)(g)[0]
+
+        return [convolve(of_input, flops, cotangent, w), None]
+    like = w.aval
+
+    def of_weight(x: Array, g: Array) -> Array:
+        return jax.linear_transpose(lambda w: function(x, w), like)(g)[0]
+
+    return [None, convolve(of_weight, flops, x, cotangent)]
+
+
+def _batch(args: Sequence[Any], axes: Sequence[Any], *, function: Bilinear, flops: int) -> Any:
+    size = next(a.shape[axis] for a, axis in zip(args, axes) if axis is not None)
+    return convolve(jax.vmap(function, tuple(axes)), size * flops, *args), 0
+
+
+_convolution.def_impl(_plain)
+_convolution.def_abstract_eval(
+    lambda *avals, **params: jax.make_jaxpr(functools.partial(_plain, **params))(*avals).out_avals[
+        0
+    ]
+)
+ad.defjvp(
+    _convolution,
+    lambda t, x, w, **params: _convolution.bind(t, w, **params),
+    lambda t, x, w, **params: _convolution.bind(x, t, **params),
+)
+ad.primitive_transposes[_convolution] = _transpose
+batching.primitive_batchers[_convolution] = _batch
+mlir.register_lowering(_convolution, mlir.lower_fun(_plain, multiple_results=False))
+mlir.register_lowering(_convolution, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")

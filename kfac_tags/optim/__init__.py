@@ -1,0 +1,1 @@
+"""Training: the step, its size, the update rules and the optax transformation."""

@@ -1,0 +1,71 @@
+"""The exact quadratic model of the loss on one batch, along a few directions."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags.estimation.forward import Forward, Leaves, dot, weighted
+from kfac_tags.tags.families import Loss
+
+
+def inner_products(vectors: Sequence[Leaves]) -> Array:
+    """The symmetric matrix of the inner products of `vectors`."""
+    n = len(vectors)
+    upper = {(i, j): dot(vectors[i], vectors[j]) for i in range(n) for j in range(i, n)}
+    return jnp.array([[upper[min(i, j), max(i, j)] for j in range(n)] for i in range(n)])
+
+
+def whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Tangents whose squared length is their quadratic form in the loss's curvature."""
+    root = jax.linear_transpose(
+        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
+    )
+    return weighted(loss, root(tangents)[0])
+
+
+def gauss_newton(forward: Forward, directions: Sequence[Leaves]) -> Array:
+    """`DᵀGD`, for the Gauss-Newton matrix `G` of the tagged losses."""
+    images = []
+    for direction in directions:
+        pairs = zip(forward.losses, forward.push(direction))
+        images.append(dict(enumerate(a for pair in pairs for a in whitened(*pair))))
+    return inner_products(images)
+
+
+def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
+    """The positive part of `DᵀHD`, for the Hessian `H` of what is added to the tagged losses."""
+    model, params, n = forward.model, forward.params, len(directions)
+    if not model.has_untagged_term:
+        return jnp.zeros((n, n), model.layout.dtype)
+
+    def rest(params: Leaves) -> Array:
+        return forward.run(model.graph, params, hold=model.cuts, reverse=True)[0][0]
+
+    # Differences of gradients ask no more of the model than training does. They are exact for L2.
+    lengths = jnp.stack([forward.small_step(direction) for direction in directions])
+
+    def slopes(shift: Array) -> Array:
+        moved = {
+            i: (a + sum(t * d[i] for t, d in zip(shift, directions))).astype(a.dtype)
+            for i, a in params.items()
+        }
+        gradient = jax.grad(rest)(moved)
+        return jnp.stack([dot(gradient, direction) for direction in directions])
+
+    found = lax.map(slopes, jnp.eye(n + 1, n, dtype=lengths.dtype) * lengths)
+    hessian = (found[:n] - found[n]) / lengths[:, None]
+    values, vectors = jnp.linalg.eigh(hessian)
+    return (vectors * jnp.maximum(values, 0)) @ vectors.T
+
+
+def excess(forward: Forward, loss: Array) -> Array:
+    """How far the tagged losses could still fall. Without targets, the loss's size stands in."""
+    if any(tagged.targets is None for tagged in forward.losses):
+        return jnp.abs(loss)
+    terms = (
+        jnp.where(f.weight == 0, 0, f.weight * f.family.excess(f.inputs, f.targets)).sum()
+        for f in forward.losses
+    )
+    return jnp.asarray(sum(terms))

@@ -1,0 +1,99 @@
+"""Finds where a step that was skipped first went non-finite."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kfac_tags._base import devices
+from kfac_tags._base.errors import describe
+from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.measure import measure
+from kfac_tags.graph_matcher.uses import Use
+
+
+class NonFinite(NamedTuple):
+    """The first NaN or infinity."""
+
+    what: str  # "parameter", "input", "output", "loss", "cotangent", "gradient" or "factor"
+    path: str | None  # the `keystr` of the layer's weight
+    line: str
+    iteration: tuple[int, ...] = ()  # of each scan around the layer
+
+    def __str__(self) -> str:
+        layer = "" if self.path is None else f" of the layer params{self.path}"
+        loop = f" in iteration {', '.join(map(str, self.iteration))}" if self.iteration else ""
+        return f"The {self.what}{layer} ({self.line}) is not finite{loop}."
+
+
+def _is_bad(tree: Any) -> bool:
+    return not all(jnp.isfinite(a).all() for a in jax.tree.leaves(tree))
+
+
+def _in_order(model: Model, arrays: Iterable[tuple[str, Use, Any]]) -> list[NonFinite]:
+    """The faults among `arrays`, in the order in which the program reaches them."""
+    place = {node: i for i, node in enumerate(model.graph.walk())}
+    found = []
+    for what, use, array in arrays:
+        graph = use.y.graph
+        bad = ~np.asarray(jnp.isfinite(array)).reshape(*graph.stack, -1).all(-1)
+        for index in np.argwhere(bad).tolist():
+            steps, when = iter(index), []
+            for node in graph.owners():
+                step = next(steps) if node.name == "scan" else 0
+                when += [place[node], -step if node.params.get("reverse") else step]
+            when.append(place.get(use.node, len(place)))
+            path = model.names[use.source.leaves[0]]
+            found.append((when, NonFinite(what, path, use.node.line, tuple(index))))
+    return [fault for _, fault in sorted(found, key=lambda pair: pair[0])]
+
+
+def _faults(model: Model, params: Any, batch: Any) -> Iterator[NonFinite]:
+    uses = model.match.uses
+    lines = {leaf: use.node.line for use in uses for leaf in use.source.leaves}
+    sites = [
+        (what, use, v) for use in uses for what, v in (("input", use.x), ("output", use.y)) if v
+    ]
+
+    def of_leaves(what: str, leaves: Leaves) -> list[NonFinite]:
+        bad = [i for i, a in leaves.items() if _is_bad(a)]
+        return [NonFinite(what, model.names[i], lines.get(i, describe(model.loss))) for i in bad]
+
+    @devices.compiled
+    def evaluate(params: Any, batch: Any) -> Any:
+        forward = Forward(model, params, batch)
+        values = forward.run(model.graph, forward.params, read=[v for *_, v in sites])[1]
+        loss, _, grads = forward.value_and_grad()
+        cotangents = [forward.cotangents[use.y] for use in uses]
+        sums = measure(forward, jax.random.key(0))
+        return forward.params, [values[v] for *_, v in sites], loss, cotangents, grads, sums
+
+    trained, values, loss, cotangents, grads, sums = evaluate(params, batch)
+    # What the loss ignores, such as padding, may hold anything.
+    if not _is_bad((loss, grads, sums)):
+        return
+    yield from of_leaves("parameter", trained)
+    yield from _in_order(model, ((what, use, a) for (what, use, _), a in zip(sites, values)))
+    if _is_bad(loss):
+        yield NonFinite("loss", None, describe(model.loss))
+    yield from reversed(_in_order(model, (("cotangent", *pair) for pair in zip(uses, cotangents))))
+    yield from of_leaves("gradient", grads)
+    layout = model.layout
+    yield from of_leaves("factor", {i: sums.diagonals[layout.names[i]] for i in layout.diagonals})
+    for block in layout.blocks:
+        yield from of_leaves("factor", {block.source.leaves[0]: sums.blocks[block.name]})
+
+
+def find_non_finite(
+    loss: LossFunction, params: Any, batch: Any, **options: Any
+) -> NonFinite | None:
+    """The first layer at which `batch` gives NaN or infinity, or None if the step is finite.
+
+    It looks at the parameters, the forward pass, the loss, the backward pass and the factors, in
+    that order. Call it outside `jit`, after `stats.skipped`. The `options` are those of
+    `Estimator`.
+    """
+    return next(_faults(Model(loss, params, batch, Options.of(options)), params, batch), None)

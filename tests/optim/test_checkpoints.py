@@ -1,0 +1,123 @@
+"""States go through orbax as they are, and what was stored keeps opening."""
+
+import functools
+import itertools
+import os
+import pathlib
+import re
+import signal
+import subprocess
+import sys
+import time
+import types
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import kfac_tags as kt
+from examples import race
+from examples.checkpoints import Checkpoints
+from tests import checkpointed
+from tests.checkpointed import advance, restore, save, start
+from tests.reference import assert_close, draw, normal
+
+ROOT = pathlib.Path(__file__).parents[2]
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
+
+
+@functools.cache
+def unbroken():
+    half = advance(*start())
+    return half, advance(*half)
+
+
+def test_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    half, whole = unbroken()
+    save(tmp_path / "half", half)
+    command = [sys.executable, "-m", "tests.checkpointed", tmp_path / "half", tmp_path / "whole"]
+    subprocess.run(command, check=True, cwd=ROOT)
+    jax.tree.map(np.testing.assert_array_equal, restore(tmp_path / "whole", start()), whole)
+
+
+def test_format_1_resumes_on_eight_devices():
+    """It was written on one device, under JAX 0.12."""
+    everywhere = NamedSharding(jax.make_mesh((8,), ("data",)), PartitionSpec())
+    params, state = restore(FORMAT_1 / "run", start(lambda a: jax.device_put(a, everywhere)))
+    assert state.preconditioner.sums.format == 1
+    assert state.preconditioner.steps == checkpointed.STEPS
+    assert all(np.any(a) for a in jax.tree.leaves((state.preconditioner, state.last_step)))
+    on_one = advance(*restore(FORMAT_1 / "run", start()))[0]
+    assert_close(advance(params, state)[0], on_one, 1e-3)
+    trained, first = (checkpointed.loss(p, checkpointed.batch(5)) for p in (params, start()[0]))
+    assert trained < first
+
+
+def test_format_1_curvature_opens():
+    fresh, ids = checkpointed.curvatures(), checkpointed.batch(1)
+    loaded = restore(FORMAT_1 / "curvature", jax.tree.map(jax.numpy.zeros_like, fresh))
+    for name, use in {
+        "kfac": lambda op: op.to_dense(),
+        "ekfac": lambda op: op.trace(),
+        "laplace": lambda posterior: posterior.log_marginal_likelihood(),
+        "influence": lambda influence: influence.damping * influence.count,
+    }.items():
+        assert_close(use(loaded[name]), use(fresh[name]), 1e-4)
+    assert (loaded["influence"].self_influence([ids]) > 0).all()
+
+
+def test_blocks_are_keyed_by_path_and_not_by_order():
+    def loss(order, p, x):
+        return sum(kt.squared_error(x[name] @ p[name], 0.0).mean() for name in order)
+
+    params, x = draw(a=(3, 2), b=(3, 2)), {"a": normal(4, 3), "b": normal(4, 3, seed=2)}
+    one, other = (
+        kt.Estimator(functools.partial(loss, order), mode="exact") for order in ("ab", "ba")
+    )
+    state = one.update(other.init(params, x), params, x, key=jax.random.key(0))
+    assert_close(other.operator(state) @ params, jax.grad(loss, 1)("ab", params, x), 1e-5)
+
+
+def test_race_resumes_with_the_same_batches_and_schedule(tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
+    monkeypatch.setattr(race, "time", clock)
+    trainer = race.scheduled(lambda p, x: ((p["w"] - x) ** 2).sum(), optax.adam(0.1))
+
+    def train(count, checkpoints):
+        batches = iter(np.arange(count, dtype=np.float32))
+        return race.train("", trainer, draw(w=(2,)), batches, 12, optax.tree.norm, 4, checkpoints)
+
+    with pytest.raises(StopIteration):
+        train(7, Checkpoints(tmp_path))
+    assert Checkpoints(tmp_path).step == 6
+    resumed, whole = train(12, Checkpoints(tmp_path)), train(12, None)
+    assert (resumed.steps, resumed.values) == ([3, 6, 9, 12], whole.values)
+    np.testing.assert_array_equal(resumed.params["w"], whole.params["w"])
+
+
+@pytest.mark.slow
+def test_example_survives_a_kill_in_the_middle_of_a_save(tmp_path):
+    def command(steps, *rest):
+        sizes = ["--walkers", "8", "--samples", "2", "--steps", str(steps)]
+        return [sys.executable, "-m", "examples.ferminet", "H", *sizes, "--out", tmp_path, *rest]
+
+    folder = tmp_path / "saves"
+    with subprocess.Popen(command(10**6, "--checkpoints", folder), cwd=ROOT) as run:
+        while run.poll() is None:
+            time.sleep(0.002)
+            run.send_signal(signal.SIGSTOP)
+            names = os.listdir(folder) if folder.exists() else []
+            done = [int(name) for name in names if name.isdigit()]
+            run.send_signal(signal.SIGKILL if done and len(done) < len(names) else signal.SIGCONT)
+            if done and len(done) < len(names):
+                break
+    steps = max(int(name) for name in os.listdir(folder) if name.isdigit())
+    printed = subprocess.check_output(
+        command(steps + 5, "--checkpoints", folder), cwd=ROOT, text=True
+    )
+    assert f"resuming after step {steps}\n" in printed
+    assert re.search(r"energy -0\.[45]\d+ \+-", printed)
+    log = np.genfromtxt(tmp_path / "H-kfac.csv", delimiter=",", names=True)
+    np.testing.assert_array_equal(log["step"], np.arange(1, steps + 6))
