@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 import kfac_tags as kt
 from benchmarks import workloads
 from benchmarks.contestant import SETTINGS
-from kfac_tags.report.costs import node_flops
+from kfac_tags.report.costs import node_flops, running_bodies
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Var
 from kfac_tags.tracer.tracing import trace
@@ -22,9 +22,10 @@ def _add(graph: Graph, needed: set[Var], times: int, part: str, totals: dict[str
         totals[f"{part} FLOPs"] += times * node_flops(node)
         if node.name.startswith(("psum", "all_gather")):
             totals[f"{part} bytes"] += times * sum(v.size * v.dtype.itemsize for v in node.outputs)
-        for body in node.bodies:
+        for body in running_bodies(node):
             # With new factors at every step, the one branch that is left holds the inverses.
-            inner = "inverse" if node.name == "cond" else part
+            periodic = node.name == "cond" and not node.params.get("branches_platforms")
+            inner = "inverse" if periodic else part
             _add(body, needed, times * node.params.get("length", 1), inner, totals)
 
 

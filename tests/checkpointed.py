@@ -1,7 +1,8 @@
 """A run that is saved. `python -m tests.checkpointed SOURCE TARGET` resumes it and saves again.
 
 With "new" as the source it starts from the beginning, and saves fitted curvature too. That made
-`fixtures/format_1`, which must never be made again: it stands for what users have stored.
+`fixtures/format_1`, which must never be made again: it stands for what users have stored. Its
+`results.json` holds what `continuation` and `results` made of it at commit aab6ebd.
 """
 
 import pathlib
@@ -51,6 +52,23 @@ def advance(params, state):
 def curvatures():
     makers = (kt.kfac, kt.ekfac, kt.laplace, kt.influence)
     return {make.__name__: make(loss, first_params(), [batch(1)], mode="exact") for make in makers}
+
+
+def continuation(params, state):
+    """The parameters and the damping after `STEPS` more steps."""
+    params, state = jax.device_get(advance(params, state))
+    flat = np.concatenate([a.ravel() for a in jax.tree.leaves(params)])
+    return {"parameters": flat, "damping": state.tuning.damping}
+
+
+def results(fitted):
+    """One use of each of `curvatures`."""
+    return {
+        "kfac": (fitted["kfac"] @ first_params())["table"],
+        "ekfac": fitted["ekfac"].solve(first_params(), 0.1)["table"],
+        "laplace": fitted["laplace"].log_marginal_likelihood(),
+        "influence": fitted["influence"].self_influence([batch(1)]),
+    }
 
 
 def save(folder, tree):

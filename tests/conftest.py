@@ -1,18 +1,33 @@
 import os
+import pathlib
 
 # The tests run tiny programs once each, so the time goes into compiling them.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+# Several workers may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The tolerances are those of float32, and a GPU multiplies in fewer bits by default.
+jax.config.update("jax_default_matmul_precision", "highest")
+_CACHE = pathlib.Path(__file__).parents[1] / ".pytest_cache" / "jax"
+jax.config.update("jax_compilation_cache_dir", str(_CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=12
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_compiler") and jax.default_backend() != "cpu":
+        pytest.skip("It reads the program that XLA compiles for a CPU.")
+    if item.get_closest_marker("eight_devices") and jax.device_count() != 8:
+        pytest.skip("It needs eight devices. JAX_PLATFORMS=cpu simulates them.")
 
 
 @pytest.fixture

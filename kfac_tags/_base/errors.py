@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<frozen")
@@ -93,3 +94,11 @@ def check_number(name: str, value: Any, valid: Callable[[float], bool], wanted: 
 def check_count(name: str, value: Any) -> None:
     """Raises unless the argument `name` is a positive whole number."""
     check_number(name, value, lambda n: n >= 1 and n % 1 == 0, "a whole number of at least 1")
+
+
+def check_key(key: Any) -> None:
+    """Raises unless the argument `key` is a PRNG key, typed or raw."""
+    if not hasattr(key, "dtype") or not (
+        jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == jnp.uint32
+    ):
+        raise TypeError(f"key={key!r} ({here()}) is no PRNG key. Pass `jax.random.key(seed)`.")

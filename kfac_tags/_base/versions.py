@@ -23,8 +23,8 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def stored(array: jax.Array) -> jax.Array:
-    """`array`, which XLA computes once for all that read it, as it does its derivatives."""
+def fusion_barrier(array: jax.Array) -> jax.Array:
+    """`array`, which XLA stores on a CPU, and does not compute again in each kernel."""
     if jax.__version_info__ >= (0, 12):
         return jax.lax.optimization_barrier(array)
     # Before, barriers were gone when kernels were formed. But no kernel repeats a division.

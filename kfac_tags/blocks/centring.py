@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.blocks import factors
+from kfac_tags._base.numerics import per_group, reciprocal
+from kfac_tags.blocks.factors import Factor, Kronecker
 from kfac_tags.blocks.statistics import Sums
 
 
@@ -16,18 +17,15 @@ def centred(sums: Sums, inputs: Array, outputs: Array) -> Sums:
     Args:
         inputs, outputs: [group, n]; their outer products are the means' share of `sums`.
     """
-    a, b = sums.inputs, sums.outputs
-    mean_a, mean_b = (
-        factors.gram(inputs[None], a.ndim == 2),
-        factors.gram(outputs[None], b.ndim == 2),
-    )
-    share_a, share_b = (
-        factors.trace(mean) * factors.reciprocal(factors.trace(whole))
-        for mean, whole in ((mean_a, a), (mean_b, b))
-    )
+    a, b = Kronecker.of(sums[:2])
+    mean_a, mean_b = Factor.of(a.gram(inputs[None])), Factor.of(b.gram(outputs[None]))
+    share_a = mean_a.trace() * reciprocal(a.trace())
+    share_b = mean_b.trace() * reciprocal(b.trace())
     left = 1 - share_a * share_b
     # What is left of a constant score is only rounding, which may be negative.
-    real = left > 100 * jnp.finfo(a.dtype).eps
-    a = factors.scaled(a - factors.scaled(mean_a, share_b), real)
-    b = factors.scaled(b - factors.scaled(mean_b, share_a), real * factors.reciprocal(left))
-    return Sums(a, b, sums.rows)
+    real = left > 100 * jnp.finfo(left.dtype).eps
+    return Sums(
+        per_group(a.array - mean_a.scaled(share_b), real),
+        per_group(b.array - mean_b.scaled(share_a), real * reciprocal(left)),
+        sums.rows,
+    )

@@ -1,107 +1,200 @@
-"""The algebra of one factor: [group, n, n], or [group, n] if it is diagonal."""
+"""The forms in which a Kronecker factor is kept, each with its algebra.
 
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+A factor stands for one symmetric matrix for each group of a block. States hold the bare arrays,
+and `Factor.of` gives such an array its form again.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
-PRECISION = lax.Precision.HIGHEST
-_STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
-OPERANDS = 32  # in one concatenation; the time to compile it grows with their square
+from kfac_tags._base.devices import Devices
+from kfac_tags._base.numerics import per_group, reciprocal
+from kfac_tags.kernels import inverses, products
 
 
-def outer_sum(left: Array, right: Array) -> Array:
-    """[row, group, i] and [row, group, j] -> [group, i, j]."""
-    if left.shape[1] == 1:
-        return jnp.einsum("ri,rj->ij", left[:, 0], right[:, 0], precision=PRECISION)[None]
-    return jnp.einsum("rgi,rgj->gij", left, right, precision=PRECISION)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factor(abc.ABC):
+    """A matrix [n, n] for each group. Eigenvectors and inverses have the form of their factor."""
+
+    array: Array
+
+    @staticmethod
+    def of(array: Array) -> "Factor":
+        """The factor that is stored as `array`."""
+        return _FORMS[array.ndim](array)
+
+    @staticmethod
+    @abc.abstractmethod
+    def shape(groups: int, n: int) -> tuple[int, ...]:
+        """The shape in which such a factor is stored."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def label(n: int) -> str:
+        """How `explain` shows such a factor."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def gram(rows: Array) -> Array:
+        """The sum of the outer products of `rows` [row, group, n], as it is stored."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+        """The damped inverses of many stored factors of this form."""
+
+    @abc.abstractmethod
+    def diagonal(self) -> Array:
+        """The diagonal, [group, n]."""
+
+    @abc.abstractmethod
+    def transposed(self) -> Self:
+        """The transpose, which differs only for eigenvectors."""
+
+    @abc.abstractmethod
+    def eigen(self) -> tuple[Array, Self]:
+        """The eigenvalues [group, n], and the eigenvectors as columns."""
+
+    @abc.abstractmethod
+    def from_left(self, array: Array) -> Array:
+        """`self @ array`, for an array [group, n, m]."""
+
+    @abc.abstractmethod
+    def from_right(self, array: Array) -> Array:
+        """`array @ self`, for an array [group, m, n]."""
+
+    @abc.abstractmethod
+    def rotate(self, rows: Array) -> Array:
+        """`rows` [..., group, n] in the basis of these eigenvectors."""
+
+    def trace(self) -> Array:
+        """The trace of each group."""
+        return self.diagonal().sum(-1)
+
+    def scaled(self, numbers: Array) -> Array:
+        """The stored array times one of `numbers` for each group."""
+        return per_group(self.array, numbers)
 
 
-def gram(rows: Array, diagonal: bool = False) -> Array:
-    """The sum of the outer products of `rows`: [row, group, n] -> a factor."""
-    if diagonal:
+class Dense(Factor):
+    """The whole matrix, [group, n, n]."""
+
+    @staticmethod
+    def shape(groups: int, n: int) -> tuple[int, ...]:
+        return groups, n, n
+
+    @staticmethod
+    def label(n: int) -> str:
+        return f"{n}x{n}"
+
+    @staticmethod
+    def gram(rows: Array) -> Array:
+        return products.gram(rows)
+
+    @staticmethod
+    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+        return inverses.invert(arrays, damping, devices)
+
+    def diagonal(self) -> Array:
+        # Not by an array of indices: JAX's lowering reads the whole program for each constant.
+        groups, n, _ = self.array.shape
+        return lax.slice_in_dim(self.array.reshape(groups, n * n), 0, n * n, n + 1, axis=1)
+
+    def transposed(self) -> "Dense":
+        return Dense(self.array.mT)
+
+    def eigen(self) -> tuple[Array, "Dense"]:
+        values, vectors = jnp.linalg.eigh(self.array)
+        return jnp.maximum(values, 0), Dense(vectors)
+
+    def from_left(self, array: Array) -> Array:
+        return products.matmul(self.array, array)
+
+    def from_right(self, array: Array) -> Array:
+        return products.matmul(array, self.array)
+
+    def rotate(self, rows: Array) -> Array:
+        return products.einsum("...gi,gij->...gj", rows, self.array)
+
+
+class Diagonal(Factor):
+    """Only the diagonal, [group, n]. It is exact for the one-hot inputs of an embedding."""
+
+    @staticmethod
+    def shape(groups: int, n: int) -> tuple[int, ...]:
+        return groups, n
+
+    @staticmethod
+    def label(n: int) -> str:
+        return f"diag({n})"
+
+    @staticmethod
+    def gram(rows: Array) -> Array:
         return (rows * rows).sum(0)
-    n = rows.shape[-1]
-    strips = min(round(n / _STRIP), 8)
-    if strips < 2:
-        return outer_sum(rows, rows)
-    edges = [16 * round(i * n / strips / 16) for i in range(strips)] + [n]
-    return mirrored(
-        [outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)]
-    )
+
+    @staticmethod
+    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+        numbers = map(damping.take, inverses.places_of(arrays))
+        return [
+            per_group(reciprocal(per_group(a, scale) + ridge[:, None]), gain)
+            for a, (scale, ridge, gain) in zip(arrays, numbers)
+        ]
+
+    def diagonal(self) -> Array:
+        return self.array
+
+    def transposed(self) -> "Diagonal":
+        return self
+
+    def eigen(self) -> tuple[Array, "Diagonal"]:
+        return self.array, Diagonal(jnp.ones_like(self.array))
+
+    def from_left(self, array: Array) -> Array:
+        return self.array[:, :, None] * array
+
+    def from_right(self, array: Array) -> Array:
+        return array * self.array[:, None]
+
+    def rotate(self, rows: Array) -> Array:
+        return rows
 
 
-def mirrored(upper: Sequence[Array]) -> Array:
-    """The symmetric matrix whose strips, from the diagonal to the right, are `upper`."""
-    edges = list(itertools.accumulate((strip.shape[-2] for strip in upper), initial=0))
-    full = []
-    for i, (a, b) in enumerate(itertools.pairwise(edges)):
-        left = [strip[..., a - at : b - at].mT for strip, at in zip(upper[:i], edges)]
-        full.append(jnp.concatenate([*left, upper[i]], axis=-1))
-    return jnp.concatenate(full, axis=-2)
+Form = type[Factor]
+_FORMS: dict[int, Form] = {2: Diagonal, 3: Dense}  # by the rank of the stored array
 
 
-def joined(vectors: Sequence[Array]) -> Array:
-    """The concatenation of any number of small `vectors`, which the compiler has to store."""
-    parts = [
-        lax.optimization_barrier(jnp.concatenate(vectors[i : i + OPERANDS]))
-        for i in range(0, len(vectors), OPERANDS)
-    ]
-    return parts[0] if len(parts) == 1 else joined(parts)
+class Kronecker(NamedTuple):
+    """The Kronecker product of two factors, which acts on arrays [group, in, out]."""
 
+    inputs: Factor
+    outputs: Factor
 
-def total(arrays: Iterable[Any]) -> Array:
-    """The sum of all elements of small `arrays`.
+    @classmethod
+    def of(cls, arrays: Sequence[Array]) -> "Kronecker":
+        """The product whose factors are stored as `arrays`."""
+        return cls(*map(Factor.of, arrays))
 
-    XLA would copy a chain of additions into every kernel that uses it, and compile for longer.
-    """
-    return joined([jnp.ravel(a) for a in arrays] or [jnp.zeros(1)]).sum()
+    def multiply(self, array: Array) -> Array:
+        """`inputs @ array @ outputs`."""
+        return self.outputs.from_right(self.inputs.from_left(array))
 
+    def into_basis(self, array: Array) -> Array:
+        """The coordinates of `array`, if the factors are eigenvectors."""
+        return Kronecker(self.inputs.transposed(), self.outputs).multiply(array)
 
-def diagonal_of(factor: Array) -> Array:
-    if factor.ndim == 2:
-        return factor
-    # Not by an array of indices: JAX's lowering reads the whole program once for each constant.
-    groups, n, _ = factor.shape
-    return lax.slice_in_dim(factor.reshape(groups, n * n), 0, n * n, n + 1, axis=1)
+    def from_basis(self, array: Array) -> Array:
+        """The inverse of `into_basis`."""
+        return Kronecker(self.inputs, self.outputs.transposed()).multiply(array)
 
+    def diagonal(self) -> Array:
+        """The diagonal, [group, in, out]."""
+        return self.inputs.diagonal()[:, :, None] * self.outputs.diagonal()[:, None]
 
-def trace(factor: Array) -> Array:
-    return diagonal_of(factor).sum(-1)
-
-
-def scaled(factor: Array, by: Array) -> Array:
-    """`factor` times one number for each group."""
-    return factor * by.reshape(-1, *[1] * (factor.ndim - 1))
-
-
-def reciprocal(a: Array) -> Array:
-    """`1 / a` of non-negative numbers, and 0 where that would not be finite."""
-    tiny = a < jnp.finfo(a.dtype).tiny
-    return jnp.where(tiny, 0, 1 / jnp.where(tiny, 1, a))
-
-
-def multiply(left: Array, array: Array, right: Array) -> Array:
-    """`left @ array @ right`, for an array [group, in, out]."""
-    if left.ndim == 2:
-        array = left[:, :, None] * array
-    else:
-        array = jnp.matmul(left, array, precision=PRECISION)
-    if right.ndim == 2:
-        return array * right[:, None]
-    return jnp.matmul(array, right, precision=PRECISION)
-
-
-def eigen(factor: Array) -> tuple[Array, Array]:
-    """The eigenvalues [group, n], and the eigenvectors in the shape of `factor`."""
-    if factor.ndim == 2:
-        return factor, jnp.ones_like(factor)
-    values, vectors = jnp.linalg.eigh(factor)
-    return jnp.maximum(values, 0), vectors
-
-
-def transposed(factor: Array) -> Array:
-    return factor if factor.ndim == 2 else factor.mT
+    def trace(self) -> Array:
+        """The trace of each group."""
+        return self.inputs.trace() * self.outputs.trace()

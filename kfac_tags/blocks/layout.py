@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.graph_matcher.matrices import Group
+from kfac_tags.blocks.factors import Dense, Diagonal, Form
+from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
@@ -20,14 +21,14 @@ class Block:
 
     name: str  # the path of its weight, which keys it in every state
     source: Source  # [group, in, out]
-    diagonal: tuple[bool, bool]  # whether each factor is kept as its diagonal
+    forms: tuple[Form, Form]  # of the input factor and the output factor
     tied: bool  # whether the weight is also used transposed
     size: int  # its parameters: the elements of `source` that are not holes
 
     @property
     def factor_shapes(self) -> tuple[Shape, ...]:
         groups, *sizes = self.source.shape
-        return tuple((groups, n) if d else (groups, n, n) for n, d in zip(sizes, self.diagonal))
+        return tuple(form.shape(groups, n) for form, n in zip(self.forms, sizes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +46,20 @@ class Layout:
     def trained(self) -> set[int]:
         """The leaves that have a block or a diagonal."""
         return {*self.diagonals, *(i for block in self.blocks for i in block.source.leaves)}
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """The leaf that each block and each diagonal is named after."""
+        of_blocks = {block.name: block.source.leaves[0] for block in self.blocks}
+        return of_blocks | {self.names[i]: i for i in self.diagonals}
+
+    def named(self, leaves: Mapping[int, Array]) -> dict[str, Array]:
+        """`leaves` by their paths, as a state holds them."""
+        return {self.names[i]: a for i, a in leaves.items()}
+
+    def numbered(self, arrays: Mapping[str, Array]) -> dict[int, Array]:
+        """The inverse of `named`."""
+        return {i: arrays[name] for i, name in enumerate(self.names) if name in arrays}
 
     def outside_blocks(self, leaf: int) -> Array | bool:
         """Which elements of a leaf lie in no Kronecker block."""
@@ -89,34 +104,34 @@ def make_layout(
     paths: Sequence[str],
     leaves: Sequence[Var],
     trained: Sequence[int],
-    groups: Sequence[Group],
+    matrices: Sequence[Matrix],
     max_factor_size: int,
 ) -> Layout:
-    """The layout whose blocks are `groups`, in their order."""
+    """The layout with one block for each of `matrices`, in their order."""
     names = tuple(f"params{path}" for path in paths)
     by_leaf = collections.defaultdict(list)
     covered: collections.Counter[int] = collections.Counter()
-    for group in sorted(groups, key=lambda group: group.start):
-        by_leaf[group.source.leaves[0]].append(group)
-        covered.update(group.covers)
+    for matrix in sorted(matrices, key=lambda matrix: matrix.start):
+        by_leaf[matrix.source.leaves[0]].append(matrix)
+        covered.update(matrix.covers)
     shapes = tuple(var.shape for var in leaves)
     diagonals = tuple(i for i in trained if covered[i] < math.prod(shapes[i]))
     block_names = {
-        group: names[leaf] + (f"#{i}" if len(sharing) > 1 or leaf in diagonals else "")
+        matrix: names[leaf] + (f"#{i}" if len(sharing) > 1 or leaf in diagonals else "")
         for leaf, sharing in by_leaf.items()
-        for i, group in enumerate(sharing)
+        for i, matrix in enumerate(sharing)
     }
 
-    def block(group: Group) -> Block:
-        _, inputs, outputs = group.source.shape
-        looked_up = [any(use.one_hot for use in term) for term in (*group.terms, [])]
-        diagonal = (
-            looked_up[0] or inputs - group.has_bias > max_factor_size,
-            looked_up[1] or outputs > max_factor_size,
+    def block(matrix: Matrix) -> Block:
+        _, inputs, outputs = matrix.source.shape
+        looked_up = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
+        forms = (
+            Diagonal if looked_up[0] or inputs - matrix.has_bias > max_factor_size else Dense,
+            Diagonal if looked_up[1] or outputs > max_factor_size else Dense,
         )
-        size = sum(group.covers.values())
-        return Block(block_names[group], group.source, diagonal, len(group.terms) > 1, size)
+        size = sum(matrix.covers.values())
+        return Block(block_names[matrix], matrix.source, forms, len(matrix.terms) > 1, size)
 
     wide = any(leaves[i].dtype == jnp.float64 for i in trained)
     dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)
-    return Layout(tree, names, shapes, tuple(map(block, groups)), diagonals, dtype)
+    return Layout(tree, names, shapes, tuple(map(block, matrices)), diagonals, dtype)

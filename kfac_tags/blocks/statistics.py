@@ -4,10 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from kfac_tags.blocks import factors
+from kfac_tags._base.errors import here
+from kfac_tags._base.numerics import per_group, reciprocal
+from kfac_tags.blocks.factors import Factor, Kronecker
 from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.kernels.reductions import total
 
 FORMAT = 1
 
@@ -55,26 +59,27 @@ def empty_state(layout: Layout) -> EstimatorState:
 
 def is_finite(state: EstimatorState) -> Array:
     # No element of a factor is larger than its diagonal, so the trace speaks for all.
-    parts = [factors.diagonal_of(a) for t in state.blocks.values() for s in t for a in s[:2]]
-    return jnp.isfinite(factors.total([*parts, *state.diagonals.values(), state.weight]))
+    parts = [Factor.of(a).diagonal() for t in state.blocks.values() for s in t for a in s[:2]]
+    return jnp.isfinite(total([*parts, *state.diagonals.values(), state.weight]))
 
 
-def accumulate(
-    old: EstimatorState, new: EstimatorState, decay: Any, keep: Any = True
-) -> EstimatorState:
+def accumulate(old: EstimatorState, new: EstimatorState, decay: Any, keep: Any) -> EstimatorState:
     """`decay * old + new` if `keep`, and else `old`."""
     sums = jax.tree.map(lambda a, b: jnp.where(keep, decay * a + b, a), old[1:], new[1:])
-    return EstimatorState(old.format, *sums)
+    return EstimatorState(jnp.where(keep, FORMAT, old.format), *sums)
 
 
 def estimate(state: EstimatorState) -> Curvature:
-    per_value = factors.reciprocal(state.weight)
+    """The averages that `state` holds the sums of."""
+    per_value = reciprocal(state.weight)
 
     def pair(sums: Sums) -> tuple[Array, Array]:
-        return factors.scaled(sums.inputs, factors.reciprocal(sums.rows)), sums.outputs * per_value
+        return per_group(sums.inputs, reciprocal(sums.rows)), sums.outputs * per_value
 
     def block(terms: tuple[Sums, ...]) -> tuple[Array, Array]:
-        return pair(terms[0]) if len(terms) == 1 else _merge(pair(terms[0]), pair(terms[1])[::-1])
+        if len(terms) == 1:
+            return pair(terms[0])
+        return _merge(Kronecker.of(pair(terms[0])), Kronecker.of(pair(terms[1])[::-1]))
 
     return Curvature(
         {name: block(terms) for name, terms in state.blocks.items()},
@@ -83,27 +88,53 @@ def estimate(state: EstimatorState) -> Curvature:
     )
 
 
-def _merge(*products: tuple[Array, Array]) -> tuple[Array, Array]:
-    """One Kronecker product with the partial traces of a sum of them.
+def _merge(first: Kronecker, second: Kronecker) -> tuple[Array, Array]:
+    """One Kronecker product with the partial traces of the sum of two.
 
     Adding the factors instead would mix inputs with cotangents, which scale differently.
     """
-    left = sum(factors.scaled(a, factors.trace(b)) for a, b in products)
-    right = sum(factors.scaled(b, factors.trace(a)) for a, b in products)
-    assert isinstance(left, Array) and isinstance(right, Array)
-    return factors.scaled(left, factors.reciprocal(factors.trace(left))), right
+    (a, b), (c, d) = first, second
+    left = Factor.of(a.scaled(b.trace()) + c.scaled(d.trace()))
+    return left.scaled(reciprocal(left.trace())), b.scaled(a.trace()) + d.scaled(c.trace())
 
 
 def total_trace(curvature: Curvature) -> Array:
-    traces = [factors.trace(a) * factors.trace(b) for a, b in curvature.blocks.values()]
-    return factors.total([*traces, *curvature.diagonals.values()])
+    traces = [Kronecker.of(pair).trace() for pair in curvature.blocks.values()]
+    return total([*traces, *curvature.diagonals.values()])
 
 
 def multiply(layout: Layout, curvature: Curvature, leaves: Any) -> dict[int, Array]:
     """The product of `curvature`, or of its inverse factors, with the trained `leaves`."""
+    return layout.apply(
+        leaves,
+        lambda block, array: Kronecker.of(curvature.blocks[block.name]).multiply(array),
+        lambda i, array: array * curvature.diagonals[layout.names[i]],
+    )
 
-    def to_block(block: Block, array: Array) -> Array:
-        left, right = curvature.blocks[block.name]
-        return factors.multiply(left, array, right)
 
-    return layout.apply(leaves, to_block, lambda i, a: a * curvature.diagonals[layout.names[i]])
+def difference(state: Any, layout: Layout) -> str | None:
+    """How `state` differs from one made for `layout`."""
+    if not isinstance(state, EstimatorState):
+        return f"it is a {type(state).__name__}"
+    given, wanted = (
+        {
+            name: [np.shape(a) for a in jax.tree.leaves(sums)]
+            for name, sums in (s.blocks | s.diagonals).items()
+        }
+        for s in (state, jax.eval_shape(lambda: empty_state(layout)))
+    )
+    for name in sorted({*given, *wanted}):
+        if name not in given or name not in wanted:
+            return f"only {'it' if name in given else 'the model'} has a block for {name}"
+        if given[name] != wanted[name]:
+            return f"its block for {name} has the shapes {given[name]}, not {wanted[name]}"
+    return None
+
+
+def check_state(state: Any, layout: Layout) -> None:
+    """Raises unless `state` has the blocks of `layout`."""
+    if found := difference(state, layout):
+        raise ValueError(
+            f"The state at {here()} belongs to another model or other options: {found}. "
+            "Make a new state with `init`."
+        )

@@ -14,7 +14,9 @@ import numpy as np
 from jax import Array
 
 from kfac_tags._base import devices
-from kfac_tags.blocks import factors, statistics
+from kfac_tags.blocks import statistics
+from kfac_tags.blocks.factors import Kronecker
+from kfac_tags.blocks.formats import check_format, if_known
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
 from kfac_tags.curvature.operators import Operator, check_damping
@@ -29,17 +31,16 @@ class Spectrum(NamedTuple):
 def decompose(curvature: Curvature) -> Spectrum:
     spectrum = Spectrum({}, dict(curvature.diagonals))
     for name, pair in curvature.blocks.items():
-        (a, left), (b, right) = map(factors.eigen, pair)
-        spectrum.bases[name], spectrum.values[name] = (left, right), a[:, :, None] * b[:, None]
+        (a, left), (b, right) = (factor.eigen() for factor in Kronecker.of(pair))
+        spectrum.bases[name] = left.array, right.array
+        spectrum.values[name] = a[:, :, None] * b[:, None]
     return spectrum
 
 
 def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:
     def to_block(block: Block, array: Array) -> Array:
-        left, right = spectrum.bases[block.name]
-        rotated = factors.multiply(factors.transposed(left), array, right)
-        scaled = rotated * spectrum.values[block.name]
-        return factors.multiply(left, scaled, factors.transposed(right))
+        basis = Kronecker.of(spectrum.bases[block.name])
+        return basis.from_basis(basis.into_basis(array) * spectrum.values[block.name])
 
     return layout.apply(leaves, to_block, lambda i, a: a * spectrum.values[layout.names[i]])
 
@@ -56,7 +57,16 @@ class BlockOperator(Operator):
     format: Array
 
     @abc.abstractmethod
-    def spectrum(self) -> Spectrum: ...
+    def _spectrum(self) -> Spectrum: ...
+
+    def spectrum(self) -> Spectrum:
+        """The eigenvectors and the eigenvalues."""
+        bases, values = self._spectrum()
+        return Spectrum(bases, if_known(self.format, values))
+
+    def _products(self, rows: Any) -> Array:
+        check_format(self.format)
+        return super()._products(rows)
 
     @property
     def domain(self) -> Any:
@@ -138,28 +148,23 @@ class KroneckerOperator(BlockOperator):
     def __repr__(self) -> str:
         return f"<K-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
 
-    def spectrum(self) -> Spectrum:
+    def _spectrum(self) -> Spectrum:
         spectrum = self.__dict__.get("_known") or decompose(self.curvature)
         if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(spectrum)):
             self.__dict__["_known"] = spectrum
         return spectrum
 
     def __matmul__(self, vector: Any) -> Any:
-        return self._tree(
-            _compiled(statistics.multiply, self.layout, self.curvature, self._floats(vector)),
-            self._zeros,
-        )
+        image = _compiled(statistics.multiply, self.layout, self.curvature, self._floats(vector))
+        return self._tree(if_known(self.format, image), self._zeros)
 
     def diagonal(self) -> Any:
         layout, (blocks, diagonals) = self.layout, self.curvature
-
-        def of_block(block: Block) -> Array:
-            left, right = map(factors.diagonal_of, blocks[block.name])
-            return left[:, :, None] * right[:, None]
-
-        return self._tree(
-            layout.assemble(of_block, lambda i: diagonals[layout.names[i]]), self._zeros
+        leaves = layout.assemble(
+            lambda block: Kronecker.of(blocks[block.name]).diagonal(),
+            lambda i: diagonals[layout.names[i]],
         )
+        return self._tree(if_known(self.format, leaves), self._zeros)
 
 
 @functools.partial(
@@ -176,17 +181,17 @@ class EigenOperator(BlockOperator):
     def __repr__(self) -> str:
         return f"<EK-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
 
-    def spectrum(self) -> Spectrum:
+    def _spectrum(self) -> Spectrum:
         return self.parts
 
     def __matmul__(self, vector: Any) -> Any:
-        return self._tree(self.with_values(self.parts.values, self._floats(vector)), self._zeros)
+        image = self.with_values(self.spectrum().values, self._floats(vector))
+        return self._tree(image, self._zeros)
 
     def diagonal(self) -> Any:
-        layout, (bases, values) = self.layout, self.parts
+        layout, (bases, values) = self.layout, self.spectrum()
 
         def of_block(block: Block) -> Array:
-            left, right = bases[block.name]
-            return factors.multiply(left**2, values[block.name], factors.transposed(right**2))
+            return Kronecker.of([a**2 for a in bases[block.name]]).from_basis(values[block.name])
 
         return self._tree(layout.assemble(of_block, lambda i: values[layout.names[i]]), self._zeros)

@@ -2,35 +2,55 @@
 
 from typing import Any
 
+import chex
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_number, here
-from kfac_tags.blocks import statistics
-from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks import formats, statistics
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
 from kfac_tags.curvature.operators import Operator
-from kfac_tags.estimation.analyser import Models
-from kfac_tags.estimation.analysis import LossFunction, Options
-from kfac_tags.estimation.batches import Found, Passes
+from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.options import LossFunction, Options
 
 
 class Estimator:
     """A moving average of the K-FAC curvature of `loss(params, batch)`.
 
-    The curvature approximates the Gauss-Newton matrix of the tagged losses, at the scale at which
-    they enter the returned scalar (Martens and Grosse, 2015).
+    It approximates the Gauss-Newton matrix of the tagged losses, at the scale at which they enter
+    the returned scalar. The block of a layer with inputs `a` and output cotangents `g` is
+
+        G ≈ mean(a aᵀ) ⊗ sum(g gᵀ)
+
+    over the layer's rows.
 
     Args:
+        loss: a function of the parameters and a batch that calls a tagged loss.
         mode: "sampled" takes one backward pass, "exact" is its limit, and "empirical" uses each
             example's gradient.
-        sharing: "expand" or "reduce" (Eschenhagen et al., 2023).
+        sharing: "expand" counts each position of an example as a row, and "reduce" pools them.
         decay: what is left of the older batches' weight after each update.
         **options: `has_aux`, `frozen`, `axis_name` and others; see docs/api.md.
+
+    References:
+        Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate
+        Curvature, 2015. Eschenhagen et al., Kronecker-Factored Approximate Curvature for Modern
+        Neural Network Architectures, 2023.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> estimator = kt.Estimator(loss, mode="exact")
+        >>> state = estimator.update(estimator.init(w, x), w, x, key=jax.random.key(0))
+        >>> print(estimator.operator(state).to_dense().round(3))
+        [[1. 0.]
+         [0. 4.]]
     """
 
     def __init__(
@@ -44,62 +64,53 @@ class Estimator:
     ) -> None:
         check_number("decay", decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
         self._decay = decay
-        self._models = Models(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
+        self._analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
+        self._guard = formats.FormatGuard()
         self._compiled = jax.jit(devices.automatic(self._update, 1))
 
-    def init(self, params: Any, batch: Any) -> EstimatorState:
+    def init(self, params: chex.ArrayTree, batch: chex.ArrayTree) -> EstimatorState:
         """The state before any batch. `batch` only gives shapes."""
-        layout = self._models.for_batch(params, batch).layout
+        layout = self._analyser.for_batch(params, batch).layout
         placed = devices.replicated((params, batch))
         return jax.jit(lambda: statistics.empty_state(layout), out_shardings=placed)()
 
     def update(
-        self, state: EstimatorState, params: Any, batch: Any, *, key: Array
+        self,
+        state: EstimatorState,
+        params: chex.ArrayTree,
+        batch: chex.ArrayTree,
+        *,
+        key: chex.PRNGKey,
     ) -> EstimatorState:
-        """The state after one more batch."""
-        return self._compiled(state, params, batch, key)[0]
+        """The state after one more batch. `key` draws the signs of the backward pass."""
+        self._guard.check(state)
+        state = self._compiled(state, params, batch, key)[0]
+        self._guard.trust(state)
+        return state
 
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
-        passes = Passes(self._models, params, batch)
-        check_state(state, passes.model.layout)
-        new = passes.over(lambda f, part: Found(sums=measure(f, jax.random.fold_in(key, part))))
-        return passes.devices.replicate(statistics.accumulate(state, new.sums, self._decay)), None
+        split = SplitBatch(self._analyser, params, batch)
+        statistics.check_state(state, split.analysis.layout)
+        new = split.sum(lambda forward, part: measure(forward, jax.random.fold_in(key, part)))
+        state = statistics.accumulate(state, new, self._decay, formats.is_usable(state))
+        return split.devices.replicate(state), None
 
     def operator(self, state: EstimatorState) -> Operator:
-        """The current estimate."""
-        layouts = self._models.layouts
+        """The current estimate, as a matrix over the parameters."""
+        layouts = self._analyser.layouts
         if not layouts:
             raise ValueError(
                 f"`operator` ({here()}) does not know the model yet. Call `init(params, batch)` "
                 "on this estimator first, even for a state that was loaded."
             )
-        layout = next((at for at in reversed(layouts) if not _difference(state, at)), layouts[-1])
-        check_state(state, layout)
-        return KroneckerOperator(layout, state.format, jax.jit(statistics.estimate)(state))
+        self._guard.check(state)
+        fitting = (at for at in reversed(layouts) if not statistics.difference(state, at))
+        layout = next(fitting, layouts[-1])
+        statistics.check_state(state, layout)
+        return KroneckerOperator(layout, *_estimate(state))
 
 
-def _difference(state: Any, layout: Layout) -> str | None:
-    """How `state` differs from one made for `layout`."""
-    if not isinstance(state, EstimatorState):
-        return f"it is a {type(state).__name__}"
-    given, wanted = (
-        {
-            name: [np.shape(a) for a in jax.tree.leaves(sums)]
-            for name, sums in (s.blocks | s.diagonals).items()
-        }
-        for s in (state, jax.eval_shape(lambda: statistics.empty_state(layout)))
-    )
-    for name in sorted({*given, *wanted}):
-        if name not in given or name not in wanted:
-            return f"only {'it' if name in given else 'the model'} has a block for {name}"
-        if given[name] != wanted[name]:
-            return f"its block for {name} has the shapes {given[name]}, not {wanted[name]}"
-    return None
-
-
-def check_state(state: Any, layout: Layout) -> None:
-    if difference := _difference(state, layout):
-        raise ValueError(
-            f"The state at {here()} belongs to another model or other options: {difference}. "
-            "Make a new state with `init`."
-        )
+@jax.jit
+def _estimate(state: EstimatorState) -> tuple[Array, statistics.Curvature]:
+    number = jnp.where(formats.is_usable(state), statistics.FORMAT, state.format)
+    return number, statistics.estimate(state)

@@ -5,39 +5,34 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import devices, paths
-from kfac_tags._base.errors import NoLossError, check_count, check_number, here
+from kfac_tags._base.errors import check_count, check_number, here
 from kfac_tags.curvature import krylov, streams
 from kfac_tags.curvature.operators import Operator, check_damping
-from kfac_tags.estimation import by_example, probes
-from kfac_tags.estimation.analyser import Models
-from kfac_tags.estimation.analysis import LossFunction, Options
-from kfac_tags.estimation.batches import Found, Passes
-from kfac_tags.estimation.forward import Forward, Leaves, weighted
-from kfac_tags.optim import quadratic
-from kfac_tags.tags.families import Score
+from kfac_tags.estimation import by_example, centring, probes
+from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.estimation.batches import Index, SplitBatch, Totals
+from kfac_tags.estimation.forward import Forward, Leaves, coloured, weighted, whitened
+from kfac_tags.estimation.options import LossFunction, Options
 
 MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 Product = Callable[[Forward, Leaves], Leaves]
 
 
 def _ggn(forward: Forward, vector: Leaves) -> Leaves:
-    cotangents = []
-    for loss, tangents in zip(forward.losses, forward.push(vector, exactly=True)):
-        white = quadratic.whitened(loss, tangents)
-        if loss.family == Score(centre=True):
-            white = (white[0] - white[0].mean(),)
-        cotangents.append(weighted(loss, loss.family.root(loss.inputs, loss.targets, white)))
+    pairs = zip(forward.losses, forward.push(vector, exactly=True))
+    cotangents = [coloured(f, centring.project(f, whitened(f, tangents))) for f, tangents in pairs]
     return forward.pull(cotangents)[0]
 
 
 def _hessian(forward: Forward, vector: Leaves) -> Leaves:
     def scalar(params: Leaves) -> Array:
-        return forward.run(forward.model.original, params, reverse=True)[0][0]
+        return forward.run(forward.analysis.program.original, params, reverse=True)[0][0]
 
     return jax.jvp(jax.grad(scalar), (forward.params,), (forward.like_params(vector),))[1]
 
@@ -51,36 +46,30 @@ def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
 class _Products:
     """The part of an exact operator that is no array."""
 
-    def __init__(self, name: str, product: Product, models: Models, progress: bool) -> None:
-        self.name, self._product, self._models, self.progress = name, product, models, progress
+    def __init__(self, name: str, product: Product, analyser: Analyser, progress: bool) -> None:
+        self.name, self._product, self._analyser, self.progress = name, product, analyser, progress
         self.add = devices.compiled(self._add)
 
     def _add(self, sums: Any, params: Any, batch: Any, vectors: Leaves) -> Any:
         """Adds a batch's weight, and its weighted products with a stack of vectors, to `sums`."""
-        try:
-            passes = Passes(self._models, params, batch)
-        except NoLossError:
-            if self._product is not _hessian:
-                raise
-            weight, images = _untagged_hessian(self._models, params, batch, vectors)
+        if self._product is _hessian and not self._analyser.finds_loss(params, batch):
+            weight, images = _untagged_hessian(self._analyser, params, batch, vectors)
         else:
 
-            def look(forward: Forward, _: Any) -> Found:
-                product = functools.partial(self._product, forward)
-                return Found(
-                    jax.vmap(product)({i: vectors[i] for i in forward.params}), forward.count
-                )
+            def of_part(forward: Forward, _: Index) -> Totals[Leaves, Array]:
+                product = jax.vmap(functools.partial(self._product, forward))
+                return Totals(product({i: vectors[i] for i in forward.params}), forward.count)
 
-            images, weight, _ = passes.over(look)
+            images, weight, _ = SplitBatch(self._analyser, params, batch).reduce(of_part)
         new = {
             i: jnp.where(weight > 0, weight * a.astype(sums[0].dtype), 0) for i, a in images.items()
         }
         return sums[0] + weight, {i: a + new[i] if i in new else a for i, a in sums[1].items()}
 
 
-def _untagged_hessian(models: Models, params: Any, batch: Any, vectors: Leaves) -> Any:
+def _untagged_hessian(analyser: Analyser, params: Any, batch: Any, vectors: Leaves) -> Any:
     """Without a tagged loss, a batch weighs as many as its largest array has rows."""
-    options, (leaves, tree) = models.options, jax.tree.flatten(params)
+    options, (leaves, tree) = analyser.options, jax.tree.flatten(params)
     frozen = paths.select("frozen", options.frozen, params)
     trained = {
         i: a
@@ -89,7 +78,7 @@ def _untagged_hessian(models: Models, params: Any, batch: Any, vectors: Leaves) 
     }
 
     def scalar(trained: Leaves) -> Array:
-        result = models.loss(
+        result = analyser.loss(
             jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]), batch
         )
         return result[0] if options.has_aux else result
@@ -224,48 +213,82 @@ def _operator(
     options: dict[str, Any],
 ) -> Operator:
     streams.check_batches(name, batches, again=True)
-    models = Models(loss, Options.of(options), needs_blocks=False)
+    analyser = Analyser(loss, Options.of(options), needs_blocks=False)
     first, _ = streams.peek(name, batches)
-    try:
-        models.for_batch(params, first)
-    except NoLossError:
-        if product is not _hessian:
-            raise
+    # A fault in the loss shows now, and not at the first product.
+    (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, first)
     kept = batches if type(batches) in (list, tuple) else _Stream(batches)
-    return ExactOperator(_Products(name, product, models, progress), params, kept)
+    return ExactOperator(_Products(name, product, analyser, progress), params, kept)
 
 
 def ggn(
     loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
+    params: chex.ArrayTree,
+    batches: Iterable[chex.ArrayTree],
     *,
     progress: bool = False,
     **options: Any,
 ) -> Operator:
     """The Gauss-Newton matrix of the tagged losses, which `kfac` approximates.
 
-    Batches are weighed as in `kfac`. Each product reads them again.
+    With the Jacobian `J` of a loss's inputs and that loss's Hessian `H`, it is `G = Σ Jᵀ H J`.
+    Batches are weighed as in `kfac`.
+
+    Args:
+        loss, params, progress, **options: as in `kfac`.
+        batches: an iterable of batches that can be read many times.
+
+    Returns:
+        An `Operator`, each of whose products reads all batches.
+
+    References:
+        Schraudolph, Fast Curvature Matrix-Vector Products for Second-Order Gradient Descent, 2002.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> print((kt.ggn(loss, w, [x]) @ w).round(3))
+        [[1.]
+         [4.]]
     """
     return _operator("ggn", _ggn, loss, params, batches, progress, options)
 
 
 def hessian(
     loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
+    params: chex.ArrayTree,
+    batches: Iterable[chex.ArrayTree],
     *,
     progress: bool = False,
     **options: Any,
 ) -> Operator:
-    """The Hessian of the mean of `loss`, with its untagged terms. It needs no tagged loss."""
+    """The Hessian `∇²loss` of the mean of `loss`, with its untagged terms.
+
+    Args:
+        loss: a function of the parameters and a batch. It needs no tagged loss.
+        params, batches, progress, **options: as in `ggn`.
+
+    Returns:
+        An `Operator`, each of whose products reads all batches.
+
+    References:
+        Pearlmutter, Fast Exact Multiplication by the Hessian, 1994.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: (x * w**3).sum()
+        >>> print(kt.hessian(loss, jnp.ones(2), [jnp.array([1.0, 2.0])]).to_dense())
+        [[ 6.  0.]
+         [ 0. 12.]]
+    """
     return _operator("hessian", _hessian, loss, params, batches, progress, options)
 
 
 def empirical_fisher(
     loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
+    params: chex.ArrayTree,
+    batches: Iterable[chex.ArrayTree],
     *,
     progress: bool = False,
     **options: Any,
@@ -273,6 +296,24 @@ def empirical_fisher(
     """The sum of `u uᵀ` over the examples, where `u` sums `√weight · ∇value` over its loss values.
 
     For the mean of one loss value per example, that is the mean of `∇loss ∇lossᵀ`.
+
+    Args:
+        loss, params, batches, progress, **options: as in `ggn`.
+
+    Returns:
+        An `Operator`, each of whose products reads all batches.
+
+    References:
+        Kunstner et al., Limitations of the Empirical Fisher Approximation for Natural Gradient
+        Descent, 2019.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> print(kt.empirical_fisher(loss, w, [x]).diagonal().round(3))
+        [[ 2.]
+         [32.]]
     """
     return _operator(
         "empirical_fisher", _empirical_fisher, loss, params, batches, progress, options

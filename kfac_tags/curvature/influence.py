@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,15 +14,16 @@ from jax import Array, lax
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_count, here
-from kfac_tags.blocks import factors
+from kfac_tags._base.numerics import reciprocal
+from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature import streams
 from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.fitting import Fitting
 from kfac_tags.curvature.operators import check_damping
 from kfac_tags.estimation import by_example, probes
-from kfac_tags.estimation.analyser import Models
-from kfac_tags.estimation.analysis import LossFunction, Options
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.forward import Forward, Leaves, weighted
+from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.squares import Squares
 
 MAX_QUERY_BYTES = 2**31
@@ -37,7 +39,7 @@ class Top(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["params", "curvature", "count", "damping"],
-    meta_fields=["models"],
+    meta_fields=["analyser"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Influence:
@@ -48,7 +50,7 @@ class Influence:
     zero. It is a pytree.
     """
 
-    models: Models
+    analyser: Analyser
     params: Any
     curvature: BlockOperator
     count: Array  # the training loss's values of non-zero weight
@@ -59,14 +61,16 @@ class Influence:
 
     def _inverse(self) -> dict[str, Array]:
         values = self.curvature.eigenvalues()
-        return {name: factors.reciprocal(a + self.damping) for name, a in values.items()}
+        return {name: reciprocal(a + self.damping) for name, a in values.items()}
 
-    def _gradients(self, models: Models, batch: Any) -> tuple[Forward, probes.Cotangents, Array]:
+    def _gradients(
+        self, analyser: Analyser, batch: Any
+    ) -> tuple[Forward, probes.Cotangents, Array]:
         """The cotangents of the sum of the loss values, and each example's number of values."""
-        forward = Forward(models(self.params, batch), self.params, batch)
-        rows = forward.model.rows.separate
-        for tag, digit in zip(forward.model.tags, rows.of_loss):
-            if digit is None and rows.count > 1:
+        forward = Forward(analyser(self.params, batch), self.params, batch)
+        rows = forward.analysis.batch_axes.examples
+        for tag, subaxis in zip(forward.analysis.tags, rows.of_loss):
+            if subaxis is None and rows.count > 1:
                 raise ValueError(
                     f"The values of the loss at {tag.line} belong to no example, so they have no "
                     "influence. Give them the batch axis, or write that term without a tag."
@@ -77,8 +81,8 @@ class Influence:
         return forward, cotangents, counts
 
     @functools.partial(devices.compiled, static=(1,))
-    def _directions(self, models: Models, queries: Any) -> Leaves:
-        forward, cotangents, counts = self._gradients(models, queries)
+    def _directions(self, analyser: Analyser, queries: Any) -> Leaves:
+        forward, cotangents, counts = self._gradients(analyser, queries)
         needed = len(counts) * sum(a.size for a in forward.params.values()) * counts.itemsize
         if needed > MAX_QUERY_BYTES:
             raise ValueError(
@@ -89,22 +93,22 @@ class Influence:
 
         def direction(query: Array) -> Leaves:
             gradient = forward.pull(by_example.only(forward, cotangents, query))[0]
-            share = factors.reciprocal(counts[query]) / self.count
+            share = reciprocal(counts[query]) / self.count
             return {i: share * a for i, a in self.curvature.with_values(inverse, gradient).items()}
 
         return lax.map(direction, jnp.arange(len(counts)))
 
     @devices.compiled
     def _scores(self, directions: Leaves, batch: Any) -> Array:
-        forward, cotangents, _ = self._gradients(self.models, batch)
+        forward, cotangents, _ = self._gradients(self.analyser, batch)
         return lax.map(functools.partial(by_example.slopes, forward, cotangents), directions)
 
     @devices.compiled
     def _own_scores(self, batch: Any) -> Array:
-        forward, cotangents, counts = self._gradients(self.models, batch)
+        forward, cotangents, counts = self._gradients(self.analyser, batch)
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
         squares = Squares(forward, layout, bases, self._inverse())(cotangents)
-        return sum(squares.values()) * factors.reciprocal(counts) / self.count
+        return sum(squares.values()) * reciprocal(counts) / self.count
 
     def _stream(
         self,
@@ -114,11 +118,14 @@ class Influence:
         loss: LossFunction | None,
         progress: bool,
     ) -> Iterator[np.ndarray]:
+        check_format(self.curvature.format)
         streams.check_batches(caller, batches)
-        models = (
-            self.models if loss is None else Models(loss, self.models.options, needs_blocks=False)
+        analyser = (
+            self.analyser
+            if loss is None
+            else Analyser(loss, self.analyser.options, needs_blocks=False)
         )
-        directions = self._directions(models, queries)
+        directions = self._directions(analyser, queries)
         for batch in streams.read(caller, batches, progress):
             yield np.asarray(self._scores(directions, batch))
 
@@ -157,6 +164,7 @@ class Influence:
 
     def self_influence(self, batches: Iterable[Any], *, progress: bool = False) -> np.ndarray:
         """[example]: each example's score with itself as the query. Wrong labels score high."""
+        check_format(self.curvature.format)
         streams.check_batches("self_influence", batches)
         read = streams.read("self_influence", batches, progress)
         return np.concatenate([np.asarray(self._own_scores(batch)) for batch in read])
@@ -164,8 +172,8 @@ class Influence:
 
 def influence(
     loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
+    params: chex.ArrayTree,
+    batches: Iterable[chex.ArrayTree],
     *,
     damping: Any = None,
     method: str = "ekfac",
@@ -175,17 +183,37 @@ def influence(
 ) -> Influence:
     """Fits the curvature of the training `batches`, to score examples with.
 
+    The score of one of `N` training examples for a query is
+
+        ∇L_queryᵀ (G + damping · I)⁻¹ ∇L_example / N.
+
     Args:
+        loss, params, batches, key, progress, **options: as in `kfac`.
         damping: by default a tenth of the mean eigenvalue. For a model that was trained with an
             L2 term, pass that term's curvature.
-        method: "ekfac" or "kfac". The other arguments are theirs.
+        method: "ekfac" or "kfac".
+
+    Returns:
+        An `Influence`, which scores a stream of examples.
+
+    References:
+        Koh and Liang, Understanding Black-box Predictions via Influence Functions, 2017. Grosse et
+        al., Studying Large Language Model Generalization with Influence Functions, 2023.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> print(kt.influence(loss, w, [x], damping=0.0, mode="exact").scores(x, [x]).round(3))
+        [[2. 0.]
+         [0. 8.]]
     """
     if damping is not None:
         check_damping(damping)
-    models = Models(loss, Options.of(options))
-    operator, count, _ = Fitting("influence", models, params, batches, key, progress)(method)
+    analyser = Analyser(loss, Options.of(options))
+    operator, count, _ = Fitting("influence", analyser, params, batches, key, progress)(method)
     operator = EigenOperator(operator.layout, operator.format, operator.spectrum())
     if damping is None:
         size = sum(math.prod(operator.layout.shapes[i]) for i in operator.layout.trained)
         damping = 0.1 * sum(a.sum() for a in operator.eigenvalues().values()) / size
-    return Influence(models, params, operator, count, jnp.asarray(damping, operator.layout.dtype))
+    return Influence(analyser, params, operator, count, jnp.asarray(damping, operator.layout.dtype))

@@ -6,21 +6,24 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base import paths
 from kfac_tags._base.errors import check_number, describe, here
-from kfac_tags.blocks import factors
+from kfac_tags._base.numerics import reciprocal
+from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature import streams
 from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.fitting import Fitting
 from kfac_tags.curvature.predictive import Predictive, linearised
 from kfac_tags.estimation import probes
-from kfac_tags.estimation.analyser import Models
-from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32
@@ -99,9 +102,13 @@ class Posterior:
             arrays[layout.names[i]] = jnp.where(layout.outside_blocks(i), leaves[i], 0)
         return {name: (a.astype(layout.dtype) ** 2).sum() for name, a in arrays.items()}
 
-    @jax.jit
     def log_marginal_likelihood(self) -> Array:
         """`log p(data | θ) + log p(θ) - ½ log det(precision / 2π)`, at the trained `θ`."""
+        check_format(self.curvature.format)
+        return self._log_marginal_likelihood()
+
+    @jax.jit
+    def _log_marginal_likelihood(self) -> Array:
         result, norms = -self.total / (2 * self.variance), self._norms()
         if self.likelihood == "normal":
             result -= self.count / 2 * jnp.log(2 * math.pi * self.variance)
@@ -115,15 +122,20 @@ class Posterior:
 
         The parameters stay as they are. `noise=False` keeps the noise too.
         """
+        check_format(self.curvature.format)
         priors, variance = _tune(self, per_layer, noise and self.likelihood == "normal")
         return dataclasses.replace(self, priors=priors, variance=variance)
 
     def _covariances(self) -> dict[str, Array]:
         return {name: 1 / (a + self.priors[name]) for name, a in self._eigenvalues().items()}
 
-    @jax.jit
-    def sample(self, key: Array) -> Any:
+    def sample(self, key: chex.PRNGKey) -> Any:
         """Parameters drawn from the posterior. Leaves outside it keep their values."""
+        check_format(self.curvature.format)
+        return self._sample(key)
+
+    @jax.jit
+    def _sample(self, key: Array) -> Any:
         roots = jax.tree.map(jnp.sqrt, self._covariances())
         moves = self.curvature.with_values(roots, self.curvature.noise(key))
         leaves, tree = jax.tree.flatten(self.mean)
@@ -188,33 +200,33 @@ def _as_observations(forward: Forward) -> Array:
     """Weighs the values of each loss as a mean of observations, and returns their sum."""
     total = jnp.zeros_like(forward.count)
     for i, loss in enumerate(forward.losses):
-        weight = loss.weight * (loss.weight != 0).sum() * factors.reciprocal(loss.weight.sum())
+        weight = loss.weight * (loss.weight != 0).sum() * reciprocal(loss.weight.sum())
         values = dataclasses.replace(loss, weight=weight).evaluate()
         total += jnp.where(weight == 0, 0, values).sum()
-        share = weight * factors.reciprocal(forward.count)
+        share = weight * reciprocal(forward.count)
         forward.losses[i] = dataclasses.replace(loss, weight=share)
     return total
 
 
-def _likelihood(model: Model) -> str:
-    kinds = {_LIKELIHOODS.get(type(tag.params["family"]), "given") for tag in model.tags}
-    if not model.has_objective:
+def _likelihood(analysis: Analysis) -> str:
+    kinds = {_LIKELIHOODS.get(type(tag.params["family"]), "given") for tag in analysis.tags}
+    if not analysis.has_objective:
         raise ValueError(
-            f"{describe(model.loss)} tags a density and no likelihood of data, so there is no "
+            f"{describe(analysis.loss)} tags a density and no likelihood of data, so there is no "
             "posterior. Use `kfac(...).sample` for draws under its curvature."
         )
     if "normal" in kinds and len(kinds) > 1:
         raise ValueError(
-            f"{describe(model.loss)} adds a squared error to another kind of loss, so its noise is "
-            "undefined. Use `normal_nll` with a variance in place of `squared_error`."
+            f"{describe(analysis.loss)} adds a squared error to another kind of loss, so its "
+            "noise is undefined. Use `normal_nll` with a variance in place of `squared_error`."
         )
     return kinds.pop() if len(kinds) == 1 else "given"
 
 
 def laplace(
     loss: LossFunction,
-    params: Any,
-    batches: Iterable[Any],
+    params: chex.ArrayTree,
+    batches: Iterable[chex.ArrayTree],
     *,
     prior_precision: Any = 1.0,
     noise: Any = None,
@@ -227,15 +239,36 @@ def laplace(
 ) -> Posterior:
     """The posterior around `params`, given the training `batches` and a normal prior of mean zero.
 
+    With the curvature `G` of the negative log-likelihood of all observations, it is
+
+        p(θ | data) ≈ N(params, (G + prior_precision · I)⁻¹).
+
     Each tagged loss value counts as one observation, however `loss` reduces them. Untagged terms
     are left out: the prior takes the place of weight decay.
 
     Args:
+        loss, params, batches, key, progress, **options: as in `kfac`.
         prior_precision: one number, or a dict with keys of `Posterior.prior_precision`.
         noise: the observations' standard deviation under `squared_error`; 1 by default.
         subset: the paths of the parameters that are uncertain; all by default.
         method: "kfac" or "ekfac".
         mode: by default "exact" if that takes at most 32 backward passes, and else "sampled".
+
+    Returns:
+        A `Posterior`, which gives samples, predictions and the marginal likelihood.
+
+    References:
+        MacKay, A Practical Bayesian Framework for Backpropagation Networks, 1992. Ritter et al., A
+        Scalable Laplace Approximation for Neural Networks, 2018.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> posterior = kt.laplace(loss, w, [x], prior_precision=1.0, noise=1.0)
+        >>> print(posterior.predict(lambda w, x: x @ w, x).variance.round(3))
+        [[0.5]
+         [0.8]]
     """
     streams.check_batches("laplace", batches, again=method == "ekfac")
     _check_positive(
@@ -247,12 +280,12 @@ def laplace(
         options["frozen"] = paths.others(chosen, params)
     first, batches = streams.peek("laplace", batches)
     trial = Options.of({"mode": mode or "exact", **options})
-    model = Models(loss, trial, needs_blocks=False).for_batch(params, first)
-    likelihood = _likelihood(model)
-    if mode is None and probes.count_passes(model, method == "ekfac") > MOST_EXACT_PASSES:
+    analysis = Analyser(loss, trial, needs_blocks=False).for_batch(params, first)
+    likelihood = _likelihood(analysis)
+    if mode is None and probes.count_passes(analysis, method == "ekfac") > MOST_EXACT_PASSES:
         trial = dataclasses.replace(trial, mode="sampled")
     fitting = Fitting(
-        "laplace", Models(loss, trial), params, batches, key, progress, _as_observations
+        "laplace", Analyser(loss, trial), params, batches, key, progress, _as_observations
     )
     operator, count, total = fitting(method)
     spectrum, one = operator.spectrum(), jnp.ones((), operator.layout.dtype)

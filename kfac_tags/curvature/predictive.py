@@ -13,8 +13,9 @@ from kfac_tags._base import devices, paths
 from kfac_tags._base.errors import describe
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.estimation import probes
-from kfac_tags.estimation.analysis import Model, Options
+from kfac_tags.estimation.analysis import analyse
 from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.squares import Parts, Squares
 from kfac_tags.tags.losses import squared_error
 
@@ -47,10 +48,10 @@ def linearised(
 
     layout = basis.layout
     options = Options(has_aux=True, frozen=paths.others(layout.trained, params))
-    forward = Forward(Model(loss, params, x, options), params, x)
+    forward = Forward(analyse(loss, params, x, options), params, x)
     squares = Squares(forward, layout, basis.spectrum().bases, covariances)
-    mean, (digit,) = forward.value_and_grad()[1], forward.model.rows.separate.of_loss
-    outer, count, stride = (n for n, _ in probes.example_parts(mean.shape, digit))
+    mean, (subaxis,) = forward.value_and_grad()[1], forward.analysis.batch_axes.examples.of_loss
+    outer, count, stride = (n for n, _ in probes.example_parts(mean.shape, subaxis))
 
     # One backward pass serves the same output of all examples.
     def variance(output: Array) -> Array:
@@ -58,7 +59,7 @@ def linearised(
         cotangent = jnp.broadcast_to(one, (outer, count, stride)).reshape(mean.shape)
         return jnp.asarray(sum(squares([(cotangent,)]).values()))
 
-    each = sum(math.prod(use.y.stacked_shape) for use in forward.model.match.uses)
+    each = sum(math.prod(use.y.stacked_shape) for use in forward.analysis.match.uses)
     at_once = min(_ELEMENTS // max(each, 1), 64) if squares.is_light else 1
     found = lax.map(
         variance, jnp.arange(outer * stride), batch_size=at_once if at_once > 1 else None

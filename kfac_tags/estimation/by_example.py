@@ -15,13 +15,13 @@ def numbers(forward: Forward) -> list[Array]:
         jnp.zeros(f.weight.shape, jnp.int32)
         if d is None
         else lax.broadcasted_iota(jnp.int32, f.weight.shape, d.axis) // d.stride % d.size
-        for f, d in zip(forward.losses, forward.model.rows.separate.of_loss)
+        for f, d in zip(forward.losses, forward.analysis.batch_axes.examples.of_loss)
     ]
 
 
 def totals(forward: Forward, values: list[Array]) -> Array:
     """Adds up arrays shaped like the values of each loss: -> [example]."""
-    sums = jnp.zeros(forward.model.rows.separate.count, forward.model.layout.dtype)
+    sums = jnp.zeros(forward.analysis.batch_axes.examples.count, forward.analysis.layout.dtype)
     for a, number in zip(values, numbers(forward)):
         sums = sums.at[number.ravel()].add(a.ravel().astype(sums.dtype))
     return sums
@@ -37,7 +37,7 @@ def scaled(forward: Forward, cotangents: Cotangents, by: Array) -> Cotangents:
 
 def only(forward: Forward, cotangents: Cotangents, example: Array) -> Cotangents:
     """`cotangents`, with zeros for all other examples."""
-    count, dtype = forward.model.rows.separate.count, forward.model.layout.dtype
+    count, dtype = forward.analysis.batch_axes.examples.count, forward.analysis.layout.dtype
     return scaled(forward, cotangents, jax.nn.one_hot(example, count, dtype=dtype))
 
 

@@ -1,4 +1,4 @@
-"""One forward pass, which the gradient, the curvature and the quadratic model all share."""
+"""One forward pass, which the gradient, the factors and the Gauss-Newton products share."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import devices
-from kfac_tags.blocks.factors import total
-from kfac_tags.estimation.analysis import Model
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
+from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.tags.families import Loss
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
@@ -30,20 +31,20 @@ class Forward:
         values: the layers' inputs, and whether each branch was taken.
     """
 
-    def __init__(self, model: Model, params: Any, batch: Any) -> None:
-        self.model = model
+    def __init__(self, analysis: Analysis, params: Any, batch: Any) -> None:
+        self.analysis = analysis
         self._args = jax.tree.leaves((params, batch))
-        self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in model.params}
+        self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
         self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
-        uses, inferred = model.match.uses, [t for t in model.tags if is_inferred(t)]
-        self._ends = loss_inputs(model.tags)
+        uses, inferred = analysis.match.uses, [t for t in analysis.tags if is_inferred(t)]
+        self._ends = loss_inputs(analysis.tags)
         self._sites = list(dict.fromkeys([u.y for u in uses] + [t.outputs[0] for t in inferred]))
         read = [var for use in uses for var in (use.x, use.y.graph.active) if var]
-        read = list(dict.fromkeys(read + loss_variables(model.tags)))
+        read = list(dict.fromkeys(read + loss_variables(analysis.tags)))
 
         def forward(params: Leaves, taps: list[Array]) -> Any:
             tapped = dict(zip(self._sites, taps))
-            outputs, values = self.run(model.graph, params, taps=tapped, read=read, reverse=True)
+            outputs, values = self.run(analysis.graph, params, taps=tapped, read=read, reverse=True)
             # A scalar that the loss has averaged over devices is each device's own, as under pmap.
             ends = outputs[:1], [values[v] for v in self._ends]
             own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
@@ -54,13 +55,18 @@ class Forward:
             forward, self.params, taps, has_aux=True
         )
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
-        self.losses = [self._weighted(tag) for tag in model.tags]
-        self.count = total((f.weight != 0).sum(dtype=model.layout.dtype) for f in self.losses)
+        self.losses = [self._weighted(tag) for tag in analysis.tags]
+        self.count = total((f.weight != 0).sum(dtype=analysis.layout.dtype) for f in self.losses)
 
     def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
         """Runs `graph` on the same batch with other `params`."""
         params = self.like_params(params)
         return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
+
+    def input_of(self, use: Use) -> Array:
+        """The input of a layer that has one."""
+        assert use.x is not None
+        return self.values[use.x]
 
     def like_params(self, leaves: Leaves) -> Leaves:
         """`leaves` with the types of the parameters."""
@@ -83,7 +89,7 @@ class Forward:
         return self._of_scalar[1]
 
     def _weighted(self, tag: Node) -> Loss:
-        loss, dtype = read_loss(tag, self.values), self.model.layout.dtype
+        loss, dtype = read_loss(tag, self.values), self.analysis.layout.dtype
         inputs = tuple(a.astype(dtype) for a in loss.inputs)
         rows = inputs[0].shape[: inputs[0].ndim - loss.family.event_ndim]
         if is_inferred(tag):
@@ -95,18 +101,18 @@ class Forward:
 
     def value_and_grad(self) -> tuple[Array, Any, Leaves]:
         """The returned scalar, the aux (or None) and the gradient."""
-        model, outputs = self.model, self._outputs
-        if model.graph is model.original:
+        analysis, outputs = self.analysis, self._outputs
+        if analysis.graph is analysis.program.original:
             grads = self._of_scalar[0]
         else:
 
             def scalar(params: Leaves) -> tuple[Array, list[Any]]:
-                outputs = self.run(model.original, params, reverse=True)[0]
+                outputs = self.run(analysis.program.original, params, reverse=True)[0]
                 return devices.vary(outputs[0], self._axes), outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
-        result = jax.tree.unflatten(jax.tree.structure(model.traced.result), outputs)
-        loss, aux = result if model.options.has_aux else (result, None)
+        result = jax.tree.unflatten(jax.tree.structure(analysis.program.traced.result), outputs)
+        loss, aux = result if analysis.options.has_aux else (result, None)
         return jnp.asarray(loss), aux, grads
 
     def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, dict[Var, Array]]:
@@ -123,11 +129,11 @@ class Forward:
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
 
     def _inputs_at(self, params: Leaves) -> list[Array]:
-        values = self.run(self.model.graph, params, read=self._ends)[1]
+        values = self.run(self.analysis.graph, params, read=self._ends)[1]
         return [values[var] for var in self._ends]
 
     def _tangents(self, direction: Leaves, exactly: bool) -> list[Array]:
-        opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.model.path)
+        opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.analysis.path)
 
         # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
         def transposed(direction: Leaves) -> list[Array]:
@@ -169,12 +175,6 @@ def _typed_like(a: Array, like: Array) -> Array:
     return devices.vary(a.astype(like.dtype), devices.varying(jax.typeof(like)))
 
 
-def dot(a: Leaves, b: Leaves) -> Array:
-    """The inner product, in at least float32."""
-    terms = (jnp.promote_types(a[i].dtype, jnp.float32).type(1) * a[i] * b[i] for i in a)
-    return total(term.sum() for term in terms)
-
-
 def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """Arrays shaped like a loss's inputs, times the root of each value's weight.
 
@@ -182,3 +182,16 @@ def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """
     root = jnp.sqrt(loss.weight).reshape(loss.weight.shape + (1,) * loss.family.event_ndim)
     return tuple(jnp.where(root == 0, 0, root * a) for a in arrays)
+
+
+def whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Tangents whose squared length is their quadratic form in the loss's curvature."""
+    root = jax.linear_transpose(
+        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
+    )
+    return weighted(loss, root(tangents)[0])
+
+
+def coloured(loss: Loss, noise: Sequence[Array]) -> tuple[Array, ...]:
+    """The transpose of `whitened`: white `noise` gets the loss's curvature as its covariance."""
+    return weighted(loss, loss.family.root(loss.inputs, loss.targets, tuple(noise)))

@@ -6,7 +6,7 @@ in the empirical mode, as far as the model fits the data.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base import devices
-from kfac_tags.estimation.analysis import Model
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.by_example import Cotangents, scaled
-from kfac_tags.estimation.forward import Forward, weighted
-from kfac_tags.graph_matcher.axes import Digit
+from kfac_tags.estimation.forward import Forward, coloured, weighted
+from kfac_tags.graph_matcher.axes import Subaxis
 from kfac_tags.graph_matcher.facts import loss_inputs
-from kfac_tags.tags.families import Loss, Score
+from kfac_tags.tags.families import Loss
 from kfac_tags.tracer.graph import Var
 
 Parts = list[tuple[int, bool]]  # a shape, and whether the indices of each axis share a pass
@@ -32,13 +32,9 @@ def signs(key: Array, like: Array) -> Array:
     return (1 - 2 * bits.astype(like.dtype)).ravel()[: like.size].reshape(like.shape)
 
 
-def _through_root(loss: Loss, noise: list[Array]) -> tuple[Array, ...]:
-    return weighted(loss, loss.family.root(loss.inputs, loss.targets, tuple(noise)))
-
-
 def sampled(forward: Forward, key: Array) -> Cotangents:
     keys = (jax.random.fold_in(key, i) for i in itertools.count())
-    return [_through_root(f, [signs(next(keys), a) for a in f.inputs]) for f in forward.losses]
+    return [coloured(f, [signs(next(keys), a) for a in f.inputs]) for f in forward.losses]
 
 
 def gradients(forward: Forward) -> Cotangents:
@@ -52,59 +48,55 @@ def gradients(forward: Forward) -> Cotangents:
             )
         return jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())(loss.inputs)
 
-    return [of(loss, tag.line) for loss, tag in zip(forward.losses, forward.model.tags)]
+    return [of(loss, tag.line) for loss, tag in zip(forward.losses, forward.analysis.tags)]
 
 
 def empirical(forward: Forward, key: Array) -> Cotangents:
     """Each example's gradient, with a random sign that keeps coupled examples apart."""
-    rows, dtype = forward.model.rows.separate, forward.model.layout.dtype
+    rows, dtype = forward.analysis.batch_axes.examples, forward.analysis.layout.dtype
     sign = signs(key, jnp.zeros(rows.count, dtype))
     return scaled(forward, list(map(weighted, forward.losses, gradients(forward))), sign)
-
-
-def mean_scores(forward: Forward) -> Iterator[tuple[int, Cotangents]]:
-    """For each density that is to be centred: its number of samples, and unsigned cotangents."""
-    for chosen in forward.losses:
-        if chosen.family == Score(centre=True):
-            ones = ([jnp.full_like(a, f is chosen) for a in f.inputs] for f in forward.losses)
-            yield chosen.weight.size, list(map(weighted, forward.losses, ones))
 
 
 def _passes(parts: Parts | None) -> int:
     return 0 if parts is None else math.prod(n for n, shared in parts if not shared)
 
 
-def example_parts(shape: tuple[int, ...], digit: Digit | None) -> Parts:
+def example_parts(shape: tuple[int, ...], subaxis: Subaxis | None) -> Parts:
     """Only the examples share a pass."""
-    size = digit.size if digit else 1
-    inner = digit.stride * math.prod(shape[digit.axis + 1 :]) if digit else 1
+    size = subaxis.size if subaxis else 1
+    inner = subaxis.stride * math.prod(shape[subaxis.axis + 1 :]) if subaxis else 1
     return [(math.prod(shape) // (size * inner), False), (size, True), (inner, False)]
 
 
-def _exact_parts(model: Model, by_example: bool) -> list[Parts | None]:
+def _exact_parts(analysis: Analysis, by_example: bool) -> list[Parts | None]:
     def parts(var: Var, number: int) -> Parts:
         if by_example:
-            return example_parts(var.stacked_shape, model.rows.separate.of_loss[number])
-        return model.rows.independent(var, model.tags[number].params["family"].event_ndim)
+            return example_parts(var.stacked_shape, analysis.batch_axes.examples.of_loss[number])
+        return analysis.batch_axes.independent(
+            var, analysis.tags[number].params["family"].event_ndim
+        )
 
-    trained = model.match.facts.trained | {use.y for use in model.match.elementwise}
+    trained = analysis.match.facts.trained | {use.y for use in analysis.match.elementwise}
     return [
         parts(var, number) if var in trained and var.size else None
-        for number, tag in enumerate(model.tags)
+        for number, tag in enumerate(analysis.tags)
         for var in loss_inputs([tag])
     ]
 
 
-def count_passes(model: Model, by_example: bool = False) -> int:
+def count_passes(analysis: Analysis, by_example: bool = False) -> int:
     """The backward passes that one update of the curvature takes."""
     return (
-        sum(map(_passes, _exact_parts(model, by_example))) if model.options.mode == "exact" else 1
+        sum(map(_passes, _exact_parts(analysis, by_example)))
+        if analysis.options.mode == "exact"
+        else 1
     )
 
 
 def _exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[Array], Cotangents]]:
     """The number of passes, and the cotangents of each: one column of each independent row."""
-    every = _exact_parts(forward.model, by_example)
+    every = _exact_parts(forward.analysis, by_example)
     starts = list(itertools.accumulate(map(_passes, every), initial=0))
 
     def column(parts: Parts | None, index: Array, like: Array) -> Array:
@@ -117,19 +109,21 @@ def _exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[A
     def cotangents(index: Array) -> Cotangents:
         places = iter(zip(every, starts))
         return [
-            _through_root(f, [column(p, index - at, a) for a, (p, at) in zip(f.inputs, places)])
+            coloured(f, [column(p, index - at, a) for a, (p, at) in zip(f.inputs, places)])
             for f in forward.losses
         ]
 
     return starts[-1], cotangents
 
 
-def sum_exact(forward: Forward, look: Callable[[Cotangents], Any], by_example: bool = False) -> Any:
-    """The sum of `look` over the exact passes, in the memory of one."""
+def sum_exact(
+    forward: Forward, statistic: Callable[[Cotangents], Any], by_example: bool = False
+) -> Any:
+    """The sum of `statistic` over the exact passes, in the memory of one."""
     count, cotangents = _exact(forward, by_example)
 
     def one(index: Array) -> Any:
-        return look(cotangents(index))
+        return statistic(cotangents(index))
 
     shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
     zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)

@@ -15,22 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.blocks import factors
+from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.estimation import rows
 from kfac_tags.estimation.by_example import Cotangents, only
 from kfac_tags.estimation.forward import Forward, Leaves
-from kfac_tags.estimation.measure import flat, is_lookup, times
-from kfac_tags.graph_matcher.matrices import Group
+from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.kernels.products import einsum, outer_sum
 
 Bases = Mapping[str, tuple[Array, Array]]  # the eigenvectors of each block's factors
 Parts = dict[str, Array]  # by the name of each block and each diagonal
 _ELEMENTS = 2**22  # of the gradients that are held at once
-_einsum = functools.partial(jnp.einsum, precision=factors.PRECISION)
-
-
-def _rotate(rows: Array, basis: Array) -> Array:
-    return rows if basis.ndim == 2 else _einsum("...gi,gij->...gj", rows, basis)
 
 
 class Squares:
@@ -47,29 +43,29 @@ class Squares:
             # Where a leaf lies partly in a block, those elements count there.
             names = {layout.names[i]: layout.outside_blocks(i) for i in layout.diagonals}
             self._weights = weights | {name: weights[name] * own for name, own in names.items()}
-        model = forward.model
-        self._examples = model.rows.separate
+        analysis = forward.analysis
+        self._examples = analysis.batch_axes.examples
         known = {(b.name, b.source.shape, b.source.leaves): b for b in layout.blocks}
-        self._groups: dict[Block, Group] = {}
-        for group, block in zip(model.match.groups, model.layout.blocks):
+        self._matrices: dict[Block, Matrix] = {}
+        for matrix, block in zip(analysis.match.matrices, analysis.layout.blocks):
             same = known.get((block.name, block.source.shape, block.source.leaves))
-            if same and all(use in self._examples.of_use for use in group.uses):
-                self._groups[same] = group
-        elementwise = model.match.elementwise
-        hidden = {*model.match.refused, *model.match.generic}
+            if same and all(use in self._examples.of_use for use in matrix.uses):
+                self._matrices[same] = matrix
+        elementwise = analysis.match.elementwise
+        hidden = {*analysis.match.refused, *analysis.match.generic}
         hidden.update(*(u.source.leaves for u in elementwise if u not in self._examples.of_use))
-        self._leaves = set(layout.diagonals).intersection(model.layout.diagonals) - hidden
-        apart = len(self._groups) + len(self._leaves)
+        self._leaves = set(layout.diagonals).intersection(analysis.layout.diagonals) - hidden
+        apart = len(self._matrices) + len(self._leaves)
         self._is_separate = apart == len(layout.blocks) + len(layout.diagonals)
 
     @property
     def is_light(self) -> bool:
         """Whether each example is one row of each layer, so that no gradient is ever built."""
-        rows = (
-            sum(math.prod(use.y.stacked_shape) for use in group.uses) // block.source.shape[2]
-            for block, group in self._groups.items()
+        counts = (
+            sum(math.prod(use.y.stacked_shape) for use in matrix.uses) // block.source.shape[2]
+            for block, matrix in self._matrices.items()
         )
-        return self._is_separate and all(n == self._examples.count for n in rows)
+        return self._is_separate and all(n == self._examples.count for n in counts)
 
     def __call__(self, cotangents: Cotangents, signed: bool = False) -> Parts:
         """Where a layer mixes examples, each takes a backward pass of its own.
@@ -77,7 +73,7 @@ class Squares:
         Cotangents that are `signed` at random need none: their cross terms vanish on average.
         """
         params, sites = self._forward.pull(cotangents)
-        parts = {b.name: self._of_block(b, group, sites) for b, group in self._groups.items()}
+        parts = {b.name: self._of_block(b, matrix, sites) for b, matrix in self._matrices.items()}
         parts |= self._of_elements(sites)
         if self._is_separate:
             return parts
@@ -110,63 +106,52 @@ class Squares:
         chunks = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), examples)
         return lax.scan(add, zeros, chunks)[0]
 
-    def _rows(self, use: Use, rows: Array) -> Array:
-        """[*rows, group, n] -> [example, repeat, group, n]."""
-        digit, rows = self._examples.of_use[use], flat(rows)
-        rows = rows.reshape(-1, digit.size, digit.stride, *rows.shape[1:]).swapaxes(0, 1)
-        return rows.reshape(digit.size, -1, *rows.shape[3:])
+    def _by_example(self, use: Use, array: Array) -> Array:
+        return rows.by_example(array, self._examples.of_use[use])
 
-    def _inputs(self, use: Use, group: Group, rows: Array, size: int) -> Array:
-        dtype = self._layout.dtype
-        rows = jax.nn.one_hot(rows[..., 0], size, dtype=dtype) if is_lookup(use) else rows
-        if group.has_bias:
-            rows = jnp.concatenate([rows, jnp.ones_like(rows[..., :1])], axis=-1)
-        return times(rows.astype(dtype), group.slopes[use][0])
-
-    def _of_block(self, block: Block, group: Group, sites: dict[Any, Array]) -> Array:
-        bases, (groups, *sizes) = self._bases[block.name], block.source.shape
-        uses = [(use, side) for side, term in enumerate(group.terms) for use in term]
-        pairs = []
-        for use, _ in uses:
-            assert use.x is not None
-            x = self._rows(use, use.kind.inputs(self._forward.values[use.x]))
-            g = self._rows(use, use.kind.outputs(sites[use.y])).astype(self._layout.dtype)
+    def _of_block(self, block: Block, matrix: Matrix, sites: dict[Any, Array]) -> Array:
+        basis, (groups, *sizes) = Kronecker.of(self._bases[block.name]), block.source.shape
+        dtype, pairs = self._layout.dtype, []
+        for use in matrix.uses:
             # Padding that the loss ignores may hold anything.
-            x = jnp.nan_to_num(x, nan=0, posinf=0, neginf=0)
-            pairs.append((x, times(g, group.slopes[use][1])))
+            x = jnp.nan_to_num(rows.inputs(use, self._forward.input_of(use)), posinf=0, neginf=0)
+            g = rows.cotangents(matrix, use, sites[use.y], dtype)
+            pairs.append((self._by_example(use, x), self._by_example(use, g)))
         repeats = sum(x.shape[1] for x, _ in pairs)
         rotates_rows = repeats * sum(n * n for n in sizes) <= math.prod(sizes) * sum(sizes)
 
-        def sides(pairs: list[tuple[Array, Array]]) -> list[tuple[Array, ...]]:
+        def sides(pairs: list[tuple[Array, Array]]) -> list[tuple[Array, Array]]:
             found = []
-            for (use, side), (x, g) in zip(uses, pairs):
-                pair = (self._inputs(use, group, x, sizes[side]), g)[:: -1 if side else 1]
-                found.append(tuple(map(_rotate, pair, bases)) if rotates_rows else pair)
+            for use, (x, g) in zip(matrix.uses, pairs):
+                x = rows.features(matrix, use, x, dtype)
+                a, b = (x, g) if use in matrix.terms[0] else (g, x)
+                found.append((basis[0].rotate(a), basis[1].rotate(b)) if rotates_rows else (a, b))
             return found
 
         if repeats == 1:
             # The square of an outer product is the outer product of the squares.
-            a, b = (rows[:, 0] ** 2 for rows in sides(pairs)[0])
+            a, b = (side[:, 0] ** 2 for side in sides(pairs)[0])
             if self._weights is None:
-                return factors.outer_sum(a, b)
-            return (_einsum("ngi,gij->ngj", a, self._weights[block.name]) * b).sum((1, 2))
+                return outer_sum(a, b)
+            return (einsum("ngi,gij->ngj", a, self._weights[block.name]) * b).sum((1, 2))
 
         def one(pairs: list[tuple[Array, Array]]) -> Array:
-            gradient = functools.reduce(operator.add, (factors.outer_sum(*p) for p in sides(pairs)))
-            return self._weighed(block.name, gradient if rotates_rows else _into(bases, gradient))
+            gradient = functools.reduce(operator.add, (outer_sum(*pair) for pair in sides(pairs)))
+            return self._weighed(
+                block.name, gradient if rotates_rows else basis.into_basis(gradient)
+            )
 
         return self._each(one, pairs, groups * (math.prod(sizes) + repeats * sum(sizes)))
 
     def _of_elements(self, sites: dict[Any, Array]) -> Parts:
         layout, count = self._layout, self._examples.count
         gradients: dict[int, Any] = collections.defaultdict(int)
-        for use in self._forward.model.match.elementwise:
+        for use in self._forward.analysis.match.elementwise:
             if not self._leaves.isdisjoint(use.source.leaves):
-                rows = self._rows(use, use.kind.outputs(sites[use.y])).astype(layout.dtype)
-                if use.x is not None:
-                    inputs = self._rows(use, use.kind.inputs(self._forward.values[use.x]))
-                    rows = jnp.where(rows == 0, 0, rows * inputs.astype(rows.dtype))
-                each = times(rows.sum(1)[..., None], use.source.slope())
+                x = self._forward.input_of(use) if use.x else None
+                grads = rows.elementwise_gradients(use, x, sites[use.y], layout.dtype)
+                sums = self._by_example(use, grads).sum(1)[..., None]
+                each = rows.times(sums, use.source.slope())
                 scatter = functools.partial(use.source.scatter, shapes=layout.shapes)
                 for leaf, part in jax.vmap(scatter)(each).items():
                     gradients[leaf] += part
@@ -182,7 +167,9 @@ class Squares:
         """The squares of one gradient."""
         layout = self._layout
         arrays = {
-            block.name: _into(self._bases[block.name], block.source.gather(gradient, layout.dtype))
+            block.name: Kronecker.of(self._bases[block.name]).into_basis(
+                block.source.gather(gradient, layout.dtype)
+            )
             for block in layout.blocks
         }
         arrays |= {layout.names[i]: gradient[i].astype(layout.dtype) for i in layout.diagonals}
@@ -191,7 +178,3 @@ class Squares:
 
 def _first(tree: Any) -> Any:
     return jax.tree.map(lambda a: a[0], tree)
-
-
-def _into(bases: tuple[Array, Array], array: Array) -> Array:
-    return factors.multiply(factors.transposed(bases[0]), array, bases[1])

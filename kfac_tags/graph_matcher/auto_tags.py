@@ -19,10 +19,25 @@ from kfac_tags.tracer.tracing import PerShape, leaf_range, trace
 def auto_register_tags(
     func: Callable[..., Any], func_args: Sequence[Any], params_index: int = 0
 ) -> Callable[..., Any]:
-    """`func` with a layer tag on each layer that feeds a tagged loss, for use with the tracer.
+    """Tags each layer that feeds a tagged loss, for use with the tracer.
 
     If `func` tags no loss, the layers that feed its result are tagged. Layers that are tagged
     already stay as they are. The optimizers and estimators match layers by themselves.
+
+    Args:
+        func: the function whose layers are wanted.
+        func_args: example arguments, which only give shapes.
+        params_index: the position of the parameters among them.
+
+    Returns:
+        A function that computes what `func` does, with the tags.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> args = jnp.ones((2, 2)), jnp.ones((3, 2))
+        >>> tagged = kt.auto_register_tags(lambda w, x: jnp.tanh(x @ w), args)
+        >>> len(kt.extract_tags(jax.make_jaxpr(tagged)(*args))[0])
+        1
     """
 
     def prepare(*args: Any) -> tuple[Graph, Any]:
@@ -51,7 +66,7 @@ def _add_tags(graph: Graph, span: slice) -> None:
     match = matching.match(graph, params, facts, [var.shape for var in leaves])
 
     layers: dict[Node, list[dict[str, Var]]] = {}  # by the node that the tags follow
-    joined = {use for group in match.groups if group.has_bias for use in group.uses}
+    joined = {use for matrix in match.matrices if matrix.has_bias for use in matrix.uses}
     order = {node: i for i, node in enumerate(graph.walk())}
     for use in sorted((u for u in match.uses if not u.explicit), key=lambda u: order[u.node]):
         if not use.node.outputs or is_loss_tag(use.node) or use.node.bodies:

@@ -21,15 +21,18 @@ from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.tracing import trace
 
 
-class Digit(NamedTuple):
-    """The number `index // stride % size`, for the index along an axis of a stacked shape."""
+class Subaxis(NamedTuple):
+    """One of the axes that a reshape has merged into `axis`, such as the batch in batch × time.
+
+    Its index is `index // stride % size`, for the index along `axis` of a stacked shape.
+    """
 
     axis: int
     stride: int
     size: int
 
 
-Step = Callable[[Digit, bool], Digit | None]  # takes a digit, and whether to go backwards
+Step = Callable[[Subaxis, bool], Subaxis | None]  # takes a subaxis, and whether to go backwards
 
 _POINTWISE = ELEMENTWISE | COPIES | set(
     """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex conj
@@ -92,44 +95,48 @@ def _axis_map(node: Node, operand: int, out: Var) -> dict[int, int]:
     return {}
 
 
-def _reshaped(digit: Digit, before: Shape, after: Shape) -> Digit | None:
-    flat = digit.stride * math.prod(before[digit.axis + 1 :])
+def _reshaped(subaxis: Subaxis, before: Shape, after: Shape) -> Subaxis | None:
+    flat = subaxis.stride * math.prod(before[subaxis.axis + 1 :])
     for axis, n in enumerate(after):
         inner = math.prod(after[axis + 1 :])
-        if flat % inner == 0 and n * inner % (flat * digit.size) == 0:
-            return Digit(axis, flat // inner, digit.size)
+        if flat % inner == 0 and n * inner % (flat * subaxis.size) == 0:
+            return Subaxis(axis, flat // inner, subaxis.size)
     return None
 
 
-def _through_node(node: Node, operand: int, out: Var, digit: Digit, back: bool) -> Digit | None:
+def _through_node(
+    node: Node, operand: int, out: Var, subaxis: Subaxis, back: bool
+) -> Subaxis | None:
     var, depth = node.inputs[operand], len(out.graph.stack)
-    if digit.axis < depth:
-        return digit
+    if subaxis.axis < depth:
+        return subaxis
     if node.name in RESHAPES and not (node.name == "reshape" and node.params["dimensions"]):
         shapes = (var.stacked_shape, out.stacked_shape)
-        return _reshaped(digit, *(shapes[::-1] if back else shapes))
+        return _reshaped(subaxis, *(shapes[::-1] if back else shapes))
     for a, b in _axis_map(node, operand, out).items():
         here, there = (b, a) if back else (a, b)
-        if here + depth == digit.axis and var.shape[a] == out.shape[b]:
-            return digit._replace(axis=there + depth)
+        if here + depth == subaxis.axis and var.shape[a] == out.shape[b]:
+            return subaxis._replace(axis=there + depth)
     return None
 
 
-def _through_link(source: Var, target: Var, gain: int, digit: Digit, back: bool) -> Digit | None:
+def _through_link(
+    source: Var, target: Var, gain: int, subaxis: Subaxis, back: bool
+) -> Subaxis | None:
     here, there = (target, source) if back else (source, target)
     depth, new_depth = len(here.graph.stack), len(there.graph.stack)
     if gain:
-        return digit
+        return subaxis
     if new_depth > depth:
-        return digit._replace(axis=digit.axis + (digit.axis >= depth))
+        return subaxis._replace(axis=subaxis.axis + (subaxis.axis >= depth))
     is_carry = here.graph is there.graph and getattr(here.graph.owner, "name", "") == "scan"
-    if (is_carry or new_depth < depth) and digit.axis == depth - 1:
+    if (is_carry or new_depth < depth) and subaxis.axis == depth - 1:
         return None
-    return digit._replace(axis=digit.axis - (depth - new_depth) * (digit.axis >= depth))
+    return subaxis._replace(axis=subaxis.axis - (depth - new_depth) * (subaxis.axis >= depth))
 
 
 class Axes:
-    """The edges of a graph, with what each does to a digit."""
+    """The edges of a graph, with what each does to a subaxis."""
 
     def __init__(self, graph: Graph) -> None:
         self._after: dict[Var, list[tuple[Var, Step]]] = collections.defaultdict(list)
@@ -151,25 +158,25 @@ class Axes:
                 self._before[b].append((a, step))
 
     def spread(
-        self, start: Iterable[tuple[Var, Digit]], *, back: bool = False
-    ) -> dict[Var, set[Digit]]:
-        """Every place that some path carries each digit to."""
-        found: dict[Var, set[Digit]] = collections.defaultdict(set)
-        pending: list[tuple[Var, Digit | None]] = list(start)
+        self, start: Iterable[tuple[Var, Subaxis]], *, back: bool = False
+    ) -> dict[Var, set[Subaxis]]:
+        """Every place that some path carries each subaxis to."""
+        found: dict[Var, set[Subaxis]] = collections.defaultdict(set)
+        pending: list[tuple[Var, Subaxis | None]] = list(start)
         while pending:
-            var, digit = pending.pop()
-            if digit is not None and var.size and digit not in found[var]:
-                found[var].add(digit)
+            var, subaxis = pending.pop()
+            if subaxis is not None and var.size and subaxis not in found[var]:
+                found[var].add(subaxis)
                 edges = (self._before if back else self._after).get(var, ())
-                pending += [(other, step(digit, back)) for other, step in edges if other.size]
+                pending += [(other, step(subaxis, back)) for other, step in edges if other.size]
         return found
 
-    def prove(self, start: Var, digit: Digit, within: set[Var]) -> dict[Var, Digit | None]:
-        """For each value above `start`: the digit that every path keeps, or None.
+    def prove(self, start: Var, subaxis: Subaxis, within: set[Var]) -> dict[Var, Subaxis | None]:
+        """For each value above `start`: the subaxis that every path keeps, or None.
 
-        An element of that value then affects only elements of `start` with the same digit.
+        An element of that value then affects only elements of `start` with the same subaxis.
         """
-        found: dict[Var, Digit | None] = {start: digit}
+        found: dict[Var, Subaxis | None] = {start: subaxis}
         pending = [start]
         while pending:
             var = pending.pop()
@@ -183,12 +190,12 @@ class Axes:
         return found
 
 
-def canonical_digit(kind: LayerKind, y: Var, digit: Digit) -> Digit | None:
-    """Where a digit of a layer's output lies in its [rows, group, out] form."""
+def canonical_subaxis(kind: LayerKind, y: Var, subaxis: Subaxis) -> Subaxis | None:
+    """Where a subaxis of a layer's output lies in its [rows, group, out] form."""
 
     def canonical(a: jax.Array) -> jax.Array:
         a = kind.outputs(a)
         return a.reshape(-1, *a.shape[-2:])
 
     graph = trace(canonical, [jax.ShapeDtypeStruct(y.stacked_shape, y.dtype)]).graph()
-    return next(iter(Axes(graph).spread([(graph.inputs[0], digit)])[graph.outputs[0]]), None)
+    return next(iter(Axes(graph).spread([(graph.inputs[0], subaxis)])[graph.outputs[0]]), None)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kfac_tags.graph_matcher.axes import Axes, Digit, canonical_digit
+from kfac_tags.graph_matcher.axes import Axes, Subaxis, canonical_subaxis
 from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.graph_matcher.matching import Match
 from kfac_tags.graph_matcher.uses import Use
@@ -19,13 +19,22 @@ _ROWS, _FEATURES = 0, 2
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
+    """Where the examples lie, as far as that can be proved."""
+
     count: int
-    of_loss: list[Digit | None]  # in the index of its values; None gives all to the first example
-    of_use: dict[Use, Digit]  # in the rows of each layer in which no row's cotangent mixes examples
+    of_loss: list[Subaxis | None]  # in the index of its values; None gives all to the first example
+    of_use: dict[
+        Use, Subaxis
+    ]  # in the rows of each layer in which no row's cotangent mixes examples
 
 
-class Rows:
-    """Answers both questions for a matched graph whose sites are inserted."""
+class BatchAxes:
+    """Locates the batch axis in the layers and the losses of a matched graph.
+
+    `sharing="reduce"` needs it to sum each example's rows, per-example gradients to tell the
+    examples apart, and `mode="exact"` to let independent rows of a loss share a backward pass.
+    `matching.insert_sites` must have run on the graph.
+    """
 
     def __init__(
         self, graph: Graph, match: Match, tags: Sequence[Node], params: dict[int, Var], reduce: bool
@@ -33,61 +42,63 @@ class Rows:
         self._graph, self._match, self._tags, self._params = graph, match, tags, params
         self._canonical = functools.cache(self._place)
         # Where the batch lies in the rows of each use that is reduced.
-        self.examples: dict[Use, Digit] = self._find_examples() if reduce else {}
+        self.reduced: dict[Use, Subaxis] = self._find_reduced() if reduce else {}
 
     @functools.cached_property
     def _axes(self) -> Axes:
         return Axes(self._graph)
 
-    def _place(self, use: Use, digit: Digit) -> Digit | None:
-        return canonical_digit(use.kind, use.y, digit)
+    def _place(self, use: Use, subaxis: Subaxis) -> Subaxis | None:
+        return canonical_subaxis(use.kind, use.y, subaxis)
 
     @functools.cached_property
-    def _batch_axis(self) -> tuple[Any, list[tuple[Var, Digit]] | None]:
+    def _batch_axis(self) -> tuple[Any, list[tuple[Var, Subaxis]] | None]:
         """Where each leading axis of the batch goes, and where the batch axis lies in the losses.
 
         That is the one that ends up outermost. A batch of one has None.
         """
         arrays = [var for var in self._match.facts.batch if var.shape]
-        leading = [(v, Digit(0, 1, v.shape[0])) for v in arrays if v.shape[0] > 1]
+        leading = [(v, Subaxis(0, 1, v.shape[0])) for v in arrays if v.shape[0] > 1]
         forward = self._axes.spread(leading)
         ends = [
-            (var, digit)
+            (var, subaxis)
             for tag in self._tags
             for var in loss_inputs([tag])
             for operand in (var, *with_role(tag.params, tag.inputs, "targets"))
-            for digit in forward[operand]
-            if digit.axis < len(var.stacked_shape) - tag.params["family"].event_ndim
+            for subaxis in forward[operand]
+            if subaxis.axis < len(var.stacked_shape) - tag.params["family"].event_ndim
         ]
-        first = min((digit for _, digit in ends), key=lambda d: (d.axis, -d.stride), default=None)
+        first = min(
+            (subaxis for _, subaxis in ends), key=lambda d: (d.axis, -d.stride), default=None
+        )
         if len(leading) < len(arrays) and (first is None or first.axis):
             return forward, None
         chosen = [end for end in ends if first and end[1].size == first.size]
         return forward, sorted(chosen, key=lambda end: (end[1].axis, -end[1].stride))
 
-    def _find_examples(self) -> dict[Use, Digit]:
+    def _find_reduced(self) -> dict[Use, Subaxis]:
         forward, ends = self._batch_axis
         if ends is None:
-            return dict.fromkeys(self._match.uses, Digit(_ROWS, 1, 1))
+            return dict.fromkeys(self._match.uses, Subaxis(_ROWS, 1, 1))
         if not ends:
             return {}
         # An array of zeros, such as a first hidden state, has a batch axis that no input gave it.
         backward = self._axes.spread(ends, back=True)
         examples = {}
         for use in self._match.uses:
-            digits = (d for d in forward[use.y] | backward[use.y] if d.size == ends[0][1].size)
-            places = {self._canonical(use, digit) for digit in digits}
+            subaxes = (d for d in forward[use.y] | backward[use.y] if d.size == ends[0][1].size)
+            places = {self._canonical(use, subaxis) for subaxis in subaxes}
             rows = [place for place in places if place and place.axis == _ROWS]
             if len(rows) == 1:
                 examples[use] = rows[0]
         return examples
 
     @functools.cached_property
-    def separate(self) -> Examples:
-        """Where the batch axis is lost, the examples are the leading axis of the first loss."""
+    def examples(self) -> Examples:
+        """The examples. Where the batch axis is lost, they are the first loss's leading axis."""
         ends, uses = self._batch_axis[1], self._match.uses
         if ends is None:
-            return Examples(1, [None] * len(self._tags), dict.fromkeys(uses, Digit(_ROWS, 1, 1)))
+            return Examples(1, [None] * len(self._tags), dict.fromkeys(uses, Subaxis(_ROWS, 1, 1)))
         inputs = [loss_inputs([tag]) for tag in self._tags]
         rows = [
             each[0].stacked_shape[: len(each[0].stacked_shape) - tag.params["family"].event_ndim]
@@ -96,10 +107,10 @@ class Rows:
         count = ends[0][1].size if ends else math.prod(rows[0][:1])
         of_loss, places = [], collections.defaultdict(set)
         for each, shape in zip(inputs, rows):
-            leading = Digit(0, 1, count) if shape[:1] == (count,) else None
-            of_loss.append(digit := next((d for var, d in ends if var in each), leading))
+            leading = Subaxis(0, 1, count) if shape[:1] == (count,) else None
+            of_loss.append(subaxis := next((d for var, d in ends if var in each), leading))
             for var in each:
-                found = self._axes.prove(var, digit, self._trained) if digit else None
+                found = self._axes.prove(var, subaxis, self._trained) if subaxis else None
                 for use in uses:
                     if found is None or use.y in found:
                         known = found and found[use.y]
@@ -115,8 +126,10 @@ class Rows:
             if axis < len(shape) - event_ndim:
                 # A flattened axis, such as batch times sequence, may be independent in part.
                 divisors = (d for d in range(n, 1, -1) if n % d == 0)
-                outer = next((d for d in divisors if self._shares(var, Digit(axis, n // d, d))), 1)
-            inner = 1 < outer < n and self._shares(var, Digit(axis, 1, n // outer))
+                outer = next(
+                    (d for d in divisors if self._shares(var, Subaxis(axis, n // d, d))), 1
+                )
+            inner = 1 < outer < n and self._shares(var, Subaxis(axis, 1, n // outer))
             parts += [(outer, True), (n // outer, inner)]
         return parts
 
@@ -125,9 +138,9 @@ class Rows:
         facts = self._match.facts
         return facts.any_flow.downstream(facts.params) | {use.y for use in self._match.uses}
 
-    def _shares(self, var: Var, digit: Digit) -> bool:
-        """Whether no statistic adds up cotangents that come from different values of `digit`."""
-        found = self._axes.prove(var, digit, self._trained)
+    def _shares(self, var: Var, subaxis: Subaxis) -> bool:
+        """Whether no statistic adds up cotangents that come from different values of `subaxis`."""
+        found = self._axes.prove(var, subaxis, self._trained)
         generic = (self._params[leaf] for leaf in (*self._match.refused, *self._match.generic))
         if any(param in found and found[param] is None for param in generic):
             return False
@@ -137,12 +150,12 @@ class Rows:
                 place = known and self._canonical(use, known)
                 if place is None or place.axis == _FEATURES:
                     return False
-                reduced = use in self.examples and place.axis == _ROWS
-                if reduced and not _within(place, self.examples[use]):
+                reduced = use in self.reduced and place.axis == _ROWS
+                if reduced and not _within(place, self.reduced[use]):
                     return False
         return True
 
 
-def _within(part: Digit, whole: Digit) -> bool:
+def _within(part: Subaxis, whole: Subaxis) -> bool:
     """Whether rows that agree in `whole` also agree in `part`."""
     return part.stride % whole.stride == 0 and whole.stride * whole.size % math.prod(part[1:]) == 0

@@ -7,7 +7,7 @@ from kfac_tags.graph_matcher.biases import attach_biases
 from kfac_tags.graph_matcher.explicit import apply_tags
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.follow import Refusal, follow
-from kfac_tags.graph_matcher.matrices import Group, group_uses
+from kfac_tags.graph_matcher.matrices import Matrix, collect_matrices
 from kfac_tags.graph_matcher.rewrites import rewrite
 from kfac_tags.graph_matcher.sources import Shape
 from kfac_tags.graph_matcher.uses import Use, insert_site
@@ -21,7 +21,7 @@ _STEPS = NO_DERIVATIVE - {"stop_gradient"}
 class Match:
     """The layers of a graph. Parameters are known by their leaf numbers."""
 
-    groups: list[Group]
+    matrices: list[Matrix]
     elementwise: list[Use]
     refused: dict[int, Refusal]  # the fallbacks to a diagonal
     generic: set[int]  # the diagonals that the user asked for
@@ -29,7 +29,7 @@ class Match:
 
     @property
     def uses(self) -> list[Use]:
-        return [use for group in self.groups for use in group.uses] + self.elementwise
+        return [use for matrix in self.matrices for use in matrix.uses] + self.elementwise
 
 
 def takes_weights(node: Node, facts: Facts) -> bool:
@@ -69,9 +69,9 @@ def match(
     refused = {leaf: why for at in reversed(found.refusals.values()) for leaf, why in at.items()}
     refused.update({leaf: Refusal(None, "asked for") for leaf in asked})
     uses = [use for node in graph.walk() for use in found.uses.get(node, ())]
-    groups, elementwise = group_uses(uses, refused, shapes)
+    matrices, elementwise = collect_matrices(uses, refused, shapes)
     refused = {leaf: why for leaf, why in refused.items() if leaf not in asked}
-    return Match(groups, elementwise, refused, asked, facts)
+    return Match(matrices, elementwise, refused, asked, facts)
 
 
 def insert_sites(uses: Sequence[Use]) -> None:

@@ -1,4 +1,4 @@
-"""Puts the uses of the parameters together into blocks that do not overlap."""
+"""Collects the uses of the parameters into weight matrices that do not overlap."""
 
 import collections
 import dataclasses
@@ -19,8 +19,8 @@ Slopes = tuple[Any, Any]  # for the inputs [group, in] and the outputs [group, o
 
 
 @dataclasses.dataclass(eq=False)
-class Group:
-    """The uses that share a Kronecker block."""
+class Matrix:
+    """A weight matrix with all its uses. It gets one Kronecker block of the curvature."""
 
     terms: list[list[Use]]  # the uses as they are, then any that take the weight transposed
     source: Source  # [group, in, out]; a bias is one more input
@@ -32,6 +32,10 @@ class Group:
     @property
     def uses(self) -> list[Use]:
         return [use for term in self.terms for use in term]
+
+    def input_width(self, use: Use) -> int:
+        """The number of inputs of the matrix as `use` sees it, which may be transposed."""
+        return self.source.shape[1 if use in self.terms[0] else 2]
 
 
 class _Positions:
@@ -81,40 +85,42 @@ class _Positions:
         )
 
 
-def group_uses(
+def collect_matrices(
     uses: Sequence[Use], refused: dict[int, Refusal], shapes: Sequence[Shape]
-) -> tuple[list[Group], list[Use]]:
-    """The Kronecker groups and the elementwise uses. Adds to `refused` the leaves left out."""
+) -> tuple[list[Matrix], list[Use]]:
+    """The weight matrices and the elementwise uses. Adds to `refused` the leaves left out."""
     positions = _Positions(uses, shapes)
-    groups: dict[Hashable, Group] = {}
+    matrices: dict[Hashable, Matrix] = {}
     # Lookups come first, so that a tied embedding lies the same way in whatever order it is used.
     for use in sorted((u for u in uses if not u.diagonal), key=lambda u: not u.one_hot):
         key = positions.key(use.source)
-        if key in groups:
-            groups[key].terms[0].append(use)
-        elif tied := groups.get(positions.key(use.source, transposed=True)):
+        if key in matrices:
+            matrices[key].terms[0].append(use)
+        elif tied := matrices.get(positions.key(use.source, transposed=True)):
             tied.terms[1:] = [[*itertools.chain(*tied.terms[1:]), use]]
         else:
-            groups[key] = Group([[use]], use.source)
-    for group in groups.values():
-        slopes = {use: _separate(use.source.slope()) for use in group.uses}
-        group.slopes = {use: pair for use, pair in slopes.items() if pair is not None}
-        if not positions.is_used(group.source, len(slopes)):
-            _refuse(group.uses[0], "its elements have several uses that do not line up", refused)
-        elif len(group.slopes) < len(slopes):
-            _refuse(group.uses[0], "it is masked or scaled element by element", refused)
+            matrices[key] = Matrix([[use]], use.source)
+    for matrix in matrices.values():
+        slopes = {use: _separate(use.source.slope()) for use in matrix.uses}
+        matrix.slopes = {use: pair for use, pair in slopes.items() if pair is not None}
+        if not positions.is_used(matrix.source, len(slopes)):
+            _refuse(matrix.uses[0], "its elements have several uses that do not line up", refused)
+        elif len(matrix.slopes) < len(slopes):
+            _refuse(matrix.uses[0], "it is masked or scaled element by element", refused)
     _spread_refusals(uses, refused)
 
-    kept = [group for group in groups.values() if refused.keys().isdisjoint(group.source.leaves)]
+    kept = [
+        matrix for matrix in matrices.values() if refused.keys().isdisjoint(matrix.source.leaves)
+    ]
     joined: set[Use | None] = set()
-    for group in kept:
-        if _join_bias(group, positions, refused):
-            joined.update(use.bias for use in group.uses)
-        group.covers = {leaf: math.prod(shapes[leaf]) for leaf in group.source.leaves}
-        if not group.source.whole:
-            parts = positions.split(group.source)
-            group.covers = {leaf: local.size for leaf, local in parts}
-            group.start = min(positions.starts[i] + int(at.min()) for i, at in parts if at.size)
+    for matrix in kept:
+        if _join_bias(matrix, positions, refused):
+            joined.update(use.bias for use in matrix.uses)
+        matrix.covers = {leaf: math.prod(shapes[leaf]) for leaf in matrix.source.leaves}
+        if not matrix.source.whole:
+            parts = positions.split(matrix.source)
+            matrix.covers = {leaf: local.size for leaf, local in parts}
+            matrix.start = min(positions.starts[i] + int(at.min()) for i, at in parts if at.size)
     single = [use for use in uses if use.diagonal and use not in joined]
     return kept, [use for use in single if refused.keys().isdisjoint(use.source.leaves)]
 
@@ -131,10 +137,10 @@ def _spread_refusals(uses: Sequence[Use], refused: dict[int, Refusal]) -> None:
             _refuse(use, "it is concatenated with a parameter that has no block", refused)
 
 
-def _join_bias(group: Group, positions: _Positions, refused: dict[int, Refusal]) -> bool:
+def _join_bias(matrix: Matrix, positions: _Positions, refused: dict[int, Refusal]) -> bool:
     """Makes the bias part of the block, if every use has the same one and nothing else uses it."""
-    biases = [use.bias_source for use in group.uses if use.bias_source]
-    if len(group.terms) > 1 or len(biases) < len(group.uses) or group.uses[0].one_hot:
+    biases = [use.bias_source for use in matrix.uses if use.bias_source]
+    if len(matrix.terms) > 1 or len(biases) < len(matrix.uses) or matrix.uses[0].one_hot:
         return False
     if (
         not refused.keys().isdisjoint(biases[0].leaves)
@@ -143,12 +149,12 @@ def _join_bias(group: Group, positions: _Positions, refused: dict[int, Refusal])
     ):
         return False
     slopes = {}
-    for use, bias in zip(group.uses, biases):
+    for use, bias in zip(matrix.uses, biases):
         if (pair := _joint_slopes(use.source, bias)) is None:
             return False
         slopes[use] = pair
-    group.source, group.slopes = Source.join([group.source, biases[0]], 1), slopes
-    group.has_bias = True
+    matrix.source, matrix.slopes = Source.join([matrix.source, biases[0]], 1), slopes
+    matrix.has_bias = True
     return True
 
 

@@ -18,7 +18,6 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from kfac_tags._base import versions
-from kfac_tags.tracer.graph import Node
 
 Bilinear = Callable[[Any, Any], Any]
 _convolution = core.Primitive("convolution")
@@ -29,16 +28,11 @@ def convolve(function: Bilinear, flops: int, x: Any, w: Any) -> Array:
     return _convolution.bind(x, w, function=function, flops=flops)
 
 
-def count_flops(node: Node) -> int:
-    """Those of a convolution's node. The zeros that dilation puts in are not necessary work."""
-    kernel = node.inputs[1]
-    filters = kernel.shape[node.params["dimension_numbers"].rhs_spec[0]]
-    gaps = math.prod(node.params["lhs_dilation"])
-    return 2 * node.outputs[0].size * kernel.size // max(filters, 1) // gaps
-
-
-def apply(node: Node, x: Any, w: Any) -> list[Array]:
-    return [convolve(lambda x, w: node.apply(x, w)[0], count_flops(node), x, w)]
+def count_flops(params: dict[str, Any], kernel: Sequence[int], result: Sequence[int]) -> int:
+    """The FLOPs of a convolution, from its parameters and shapes, less the zeros of dilation."""
+    filters = kernel[params["dimension_numbers"].rhs_spec[0]]
+    gaps = math.prod(params["lhs_dilation"])
+    return 2 * math.prod(result) * math.prod(kernel) // max(filters, 1) // gaps
 
 
 def _features_last(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:

@@ -1,15 +1,17 @@
-"""The input factor of a convolution, without its matrix of patches.
+"""The input factor of a convolution: the sum of the outer products of its patches.
 
-That matrix is as many times larger than the input as the window has places. Here it is built for
-one line of the output at a time, which stays in the cache.
+The matrix of patches is as many times larger than the input as the window has places. An
+accelerator multiplies it whole. A CPU builds it for one line of the output at a time, which stays
+in the cache.
 """
 
+import functools
 import math
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.blocks import factors
+from kfac_tags.kernels import products
 from kfac_tags.tags import kinds
 
 LEAST_ROWS = 512  # in a line; with fewer, the products are too small to be fast
@@ -43,7 +45,7 @@ def _line(conv: kinds.Conv, x: Array, start: Array, mask: Array) -> Array:
 def _by_lines(conv: kinds.Conv, x: Array, mask: Array) -> tuple[Array, Array]:
     def add(sums: tuple[Array, Array], line: Array) -> tuple[tuple[Array, Array], None]:
         rows = _line(conv, x, line * conv.strides[0], mask[:, line])
-        return (sums[0] + factors.gram(rows), sums[1] + rows.sum(0)), None
+        return (sums[0] + products.gram(rows), sums[1] + rows.sum(0)), None
 
     groups, n = x.shape[-2], x.shape[-1] * math.prod(conv.window)
     zeros = tuple(jnp.zeros_like(x, shape=shape) for shape in ((groups, n, n), (groups, n)))
@@ -61,31 +63,42 @@ def _by_shifts(conv: kinds.Conv, x: Array, mask: Array) -> tuple[Array, Array]:
     x = jnp.pad(x, [(0, 0), (0, conv.reach(0) - 1)] + [(0, 0)] * (x.ndim - 2))
     width = x.shape[-1] * math.prod(conv.window[1:])
 
-    def products(start: Array) -> tuple[Array, Array]:
+    def of_line(start: Array) -> tuple[Array, Array]:
         rows = _line(conv, x, start, mask[:, 0])
-        return factors.outer_sum(rows[..., :width], rows), rows[..., :width].sum(0)
+        return products.outer_sum(rows[..., :width], rows), rows[..., :width].sum(0)
 
-    each = lax.map(products, starts)
+    each = lax.map(of_line, starts)
     strips, sums = ([a[i * gap : i * gap + lines].sum(0) for i in range(height)] for a in each)
     upper = [strip[..., : (height - i) * width] for i, strip in enumerate(strips)]
-    return factors.mirrored(upper), jnp.concatenate(sums, axis=-1)
+    return products.mirrored(upper), jnp.concatenate(sums, axis=-1)
 
 
-def input_factor(kind: kinds.LayerKind, x: Array, mask: Array, has_bias: bool) -> Array:
-    """The sum of the outer products of the patches that `mask` [row, group] keeps."""
+def _on_cpu(kind: kinds.LayerKind, x: Array, mask: Array) -> tuple[Array, Array]:
     conv, x = kinds.innermost(kind), _padded(kind, x)
     assert isinstance(conv, kinds.Conv)
     lines = (x.shape[1] - conv.reach(0)) // conv.strides[0] + 1
-    count, mask = mask.sum(0, x.dtype), mask.reshape(len(x), lines, -1, mask.shape[-1])
+    mask = mask.reshape(len(x), lines, -1, mask.shape[-1])
     wide = x.shape[-1] * math.prod(conv.window) >= LEAST_SHARED_WIDTH
     if wide and conv.strides[0] == 1 and conv.window[0] > 1:
-        outer, sums = lax.cond(
+        return lax.cond(
             (mask == mask[:, :1]).all(),
             lambda: _by_shifts(conv, x, mask),
             lambda: _by_lines(conv, x, mask),
         )
-    else:
-        outer, sums = _by_lines(conv, x, mask)
+    return _by_lines(conv, x, mask)
+
+
+def _whole(kind: kinds.LayerKind, x: Array, mask: Array) -> tuple[Array, Array]:
+    rows = jnp.where(mask[..., None], kind.inputs(x).reshape(*mask.shape, -1), 0)
+    return products.outer_sum(rows, rows), rows.sum(0)
+
+
+def input_factor(kind: kinds.LayerKind, x: Array, mask: Array, has_bias: bool) -> Array:
+    """The sum of the outer products of the patches that `mask` [row, group] keeps."""
+    outer, sums = lax.platform_dependent(
+        x, mask, cpu=functools.partial(_on_cpu, kind), default=functools.partial(_whole, kind)
+    )
+    count = mask.sum(0, x.dtype)
     if not has_bias:
         return outer
     return jnp.block([[outer, sums[:, :, None]], [sums[:, None], count[:, None, None]]])

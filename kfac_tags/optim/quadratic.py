@@ -1,4 +1,4 @@
-"""The exact quadratic model of the loss on one batch, along a few directions."""
+"""The exact quadratic approximation of the loss on one batch, along a few directions."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.estimation.forward import Forward, Leaves, dot, weighted
-from kfac_tags.tags.families import Loss
+from kfac_tags.estimation.forward import Forward, Leaves, whitened
+from kfac_tags.kernels.reductions import dot
 
 
 def inner_products(vectors: Sequence[Leaves]) -> Array:
@@ -15,14 +15,6 @@ def inner_products(vectors: Sequence[Leaves]) -> Array:
     n = len(vectors)
     upper = {(i, j): dot(vectors[i], vectors[j]) for i in range(n) for j in range(i, n)}
     return jnp.array([[upper[min(i, j), max(i, j)] for j in range(n)] for i in range(n)])
-
-
-def whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Tangents whose squared length is their quadratic form in the loss's curvature."""
-    root = jax.linear_transpose(
-        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
-    )
-    return weighted(loss, root(tangents)[0])
 
 
 def gauss_newton(forward: Forward, directions: Sequence[Leaves]) -> Array:
@@ -36,12 +28,12 @@ def gauss_newton(forward: Forward, directions: Sequence[Leaves]) -> Array:
 
 def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
     """The positive part of `DᵀHD`, for the Hessian `H` of what is added to the tagged losses."""
-    model, params, n = forward.model, forward.params, len(directions)
-    if not model.has_untagged_term:
-        return jnp.zeros((n, n), model.layout.dtype)
+    analysis, params, n = forward.analysis, forward.params, len(directions)
+    if not analysis.has_untagged_term:
+        return jnp.zeros((n, n), analysis.layout.dtype)
 
     def rest(params: Leaves) -> Array:
-        return forward.run(model.graph, params, hold=model.cuts, reverse=True)[0][0]
+        return forward.run(analysis.graph, params, hold=analysis.cuts, reverse=True)[0][0]
 
     # Differences of gradients ask no more of the model than training does. They are exact for L2.
     lengths = jnp.stack([forward.small_step(direction) for direction in directions])

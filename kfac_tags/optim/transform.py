@@ -2,35 +2,31 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from kfac_tags._base import devices
-from kfac_tags._base.errors import here
-from kfac_tags.blocks import statistics
-from kfac_tags.curvature.estimator import check_state
-from kfac_tags.estimation.analyser import Models
-from kfac_tags.estimation.analysis import LossFunction, Options
-from kfac_tags.estimation.batches import Found, Passes
-from kfac_tags.estimation.forward import dot
-from kfac_tags.optim.rules.natural import (
-    Preconditioner,
-    PreconditionerState,
-    Setting,
-    check_key,
-    check_setting,
-    value_at,
-)
+from kfac_tags._base.errors import check_key, here
+from kfac_tags.blocks.formats import FormatGuard
+from kfac_tags.blocks.statistics import check_state
+from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.estimation.batches import SplitBatch
+from kfac_tags.estimation.forward import Leaves
+from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.optim.observation import Evaluation, observe_factors
+from kfac_tags.optim.rules.base import RuleState
+from kfac_tags.optim.rules.natural import Natural
+from kfac_tags.optim.settings import Setting, check_setting, value_at
 
 
 def scale_by_kfac(
     loss: LossFunction,
-    example_batch: Any,
+    example_batch: chex.ArrayTree,
     *,
     damping: Setting,
-    key: Array,
+    key: chex.PRNGKey,
     curvature_period: int | None = None,
     inverse_period: int | None = None,
     decay: float = 0.8,
@@ -38,35 +34,60 @@ def scale_by_kfac(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies updates by the inverse of the damped K-FAC matrix of `loss`.
 
-    Call it as `tx.update(grads, state, params, batch=batch)`. Like optax's `scale_by_*`, it keeps
-    the sign. Frozen parameters get zero updates. So do all if something is not finite, and the
-    state then stays as it was. The arguments are those of `Optimizer`.
+    With a layer's factors `A` and `B`, and the ratio `π²` of their mean eigenvalues, its update
+    `G` becomes
+
+        (A + π √damping I)⁻¹ G (B + √damping / π I)⁻¹.
+
+    Like optax's `scale_by_*`, it keeps the sign. Frozen parameters get zero updates. So do all if
+    the updates or the new factors are not finite, and the state then stays as it was.
+
+    Args:
+        loss, curvature_period, inverse_period, decay, **options: as in `Optimizer`.
+        example_batch: gives the shapes of a batch.
+        damping: a number or an optax schedule.
+        key: draws the signs of the backward passes.
+
+    Returns:
+        A transformation that is called as `tx.update(grads, state, params, batch=batch)`.
+
+    References:
+        Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate
+        Curvature, 2015.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ w, 1.0).mean()
+        >>> w, x = jnp.zeros(2), jnp.array([[1.0, 0.0], [0.0, 10.0]])
+        >>> tx = kt.scale_by_kfac(loss, x, damping=0.0, key=jax.random.key(0))
+        >>> updates, state = tx.update(jax.grad(loss)(w, x), tx.init(w), w, batch=x)
+        >>> print((w - updates).round(3))
+        [1.  0.1]
     """
     if damping is None:
         raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")
     check_setting("damping", damping)
     check_key(key)
-    models = Models(loss, Options.of(options))
-    preconditioner = Preconditioner(curvature_period, inverse_period, decay)
+    analyser = Analyser(loss, Options.of(options))
+    rule, guard = Natural(curvature_period, inverse_period, decay), FormatGuard()
 
-    def init(params: Any) -> PreconditionerState:
-        return preconditioner.init(models.for_batch(params, example_batch).layout, key)
+    def init(params: Any) -> RuleState:
+        return rule.init(analyser.for_batch(params, example_batch), key)
 
-    def precondition(grads: dict[int, Array], state: Any, params: Any, batch: Any) -> Any:
-        passes = Passes(models, params, batch)
-        layout, trained = passes.model.layout, {i: grads[i] for i in passes.params}
+    def precondition(grads: Leaves, state: Any, params: Any, batch: Any) -> Any:
+        split = SplitBatch(analyser, params, batch)
+        layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
         check_state(getattr(state, "sums", state), layout)
-        devices.check_shared("The gradient", trained, passes.devices.axes)
-        fine = jnp.isfinite(dot(trained, trained)) & jnp.isfinite(passes.loss(passes.params))
-        ridge = value_at(damping, state.steps, layout.dtype)
-        factors, inverses = preconditioner.due(state.steps)
-        state, _, healthy = preconditioner.observe(
-            state, passes, lambda _: Found(), lambda _: fine, factors
-        )
-        state = preconditioner.invert(state, lambda _: ridge, healthy, passes.devices, inverses)
-        scaled = statistics.multiply(layout, state.inverse, trained)
+        devices.check_shared("The gradient", trained, split.devices.axes)
+        dampings = dict.fromkeys(layout.weights, value_at(damping, state.steps, layout.dtype))
+
+        due = rule.due(state.steps)
+        observed = observe_factors(split, rule.request(state, due), Evaluation(trained))
+        state = rule.refresh(state, observed, dampings, due)
+        scaled, state = rule.apply(state, observed, trained)
+
         updates = {
-            i: jnp.where(healthy, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)
+            i: jnp.where(observed.healthy, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)
             for i, a in grads.items()
         }
         return updates, state, None
@@ -79,12 +100,14 @@ def scale_by_kfac(
                 f"`scale_by_kfac` ({here()}) needs the parameters and the batch. Call "
                 "`tx.update(grads, state, params, batch=batch)`."
             )
+        guard.check(getattr(state, "sums", None))
         tree: Any = jax.tree.structure(params)
         leaves = tree.flatten_up_to(updates)
         floats = {
             i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)
         }
         scaled, state, _ = compiled(floats, state, params, extra["batch"])
+        guard.trust(state.sums)
         numbered = enumerate(jax.tree.leaves(params))
         return tree.unflatten(
             [scaled[i] if i in scaled else jnp.zeros_like(p) for i, p in numbered]

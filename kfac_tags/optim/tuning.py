@@ -1,16 +1,18 @@
 """The rules by which the optimizer tunes itself. They see numbers only, and no parameters.
 
-Step size and momentum minimise the quadratic model, and the damping follows Levenberg-Marquardt
-(Martens and Grosse, 2015, sections 6.5 and 7). On a noisy batch that fits the batch and not the
-data. So the optimizer measures how well each step's model predicts the next batch. As far as it
-does not, the gradient is averaged and the step is bounded. docs/tuning.md gives the reasons for
-the constants.
+Step size and momentum minimise a quadratic approximation of the loss, and the damping follows
+Levenberg-Marquardt (Martens and Grosse, 2015, sections 6.5 and 7). On a noisy batch that fits the
+batch and not the data. So the optimizer measures how well each step's approximation predicts the
+next batch. As far as it does not, the gradient is averaged and the step is bounded. docs/tuning.md
+gives the reasons for the constants.
 """
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from kfac_tags._base.numerics import ratio
 
 LONGEST_AVERAGE = 50  # steps that the gradient is averaged over, on noisy batches
 LOOKAHEAD = 0.1  # of the batch's own gradient, added to that average as in Nesterov's method
@@ -21,35 +23,41 @@ SHARE_PER_PROGRESS = 8.0  # that part, against the part by which the loss falls 
 LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_EXPONENT
 LEAST_DAMPING = (1e-3, 0.3)  # the range of its floor on noisy batches, in mean eigenvalues
 MOST_DAMPING = 1e4
-PERIOD = 5  # steps between changes of the damping, and between exact models on noisy batches
+PERIOD = 5  # steps between changes of the damping, and between measurements on noisy batches
 DOUBLINGS = (20, 80)  # the steps at which that period doubles on noisy batches
-SETTLE = 5  # steps that all get an exact model
+SETTLE = 5  # steps that all measure their approximation
 
 
 class TuningState(NamedTuple):
+    """Running estimates. Checkpoints hold the names of the fields, so they cannot change."""
+
     damping: Array  # 0 until there is a curvature to set it by
     untagged: Array  # the curvature of the untagged terms along the last direction
-    stiffness: Array  # `ΔᵀGΔ / ΔᵀPΔ`, averaged over the exact models
-    noise: Array  # from 0 to 1: how far the models have missed the next batch's slope
-    slope: Array  # along the last step, at its end, as its model predicts it
-    bend: Array  # the curvature along the last step, or 0 if its model was not exact
+    stiffness: Array  # the Rayleigh quotient `ΔᵀGΔ / ΔᵀPΔ`, averaged over the measurements
+    noise: Array  # from 0 to 1: how far the approximations have missed the next batch's slope
+    slope: Array  # along the last step, at its end, as its approximation predicts it
+    bend: Array  # the curvature along the last step, or 0 if that was not measured
     recent: Array  # the loss that is left, averaged over a sixteenth of the steps so far
     earlier: Array  # and over a quarter
 
 
 class Quadratic(NamedTuple):
-    """The model `slopes @ c + c @ curvature @ c / 2` of the step `c[0] Δ + c[1] δ_last`."""
+    """The approximation `slopes @ c + c @ curvature @ c / 2` of the step `c[0] Δ + c[1] δ_last`."""
 
     slopes: Array
     tagged: Array  # the part of the curvature that the tagged losses make
     other: Array  # that of untagged terms and weight decay
     lengths: Array  # the inner products of the two directions
     damping: Array
-    exact: Array  # if not, only the curvature along Δ is known, from earlier steps
+    measured: Array  # if not, only the curvature along Δ is known, from earlier steps
 
     @property
     def curvature(self) -> Array:
         return self.tagged + self.other + self.damping * self.lengths
+
+    def change(self, multiples: Array) -> Array:
+        """The predicted change of the objective over the step with the `multiples` `c`."""
+        return self.slopes @ multiples + multiples @ self.curvature @ multiples / 2
 
 
 def init(dtype: Any) -> TuningState:
@@ -57,13 +65,8 @@ def init(dtype: Any) -> TuningState:
     return state._replace(noise=jnp.ones((), dtype))
 
 
-def ratio(a: Array, b: Array, otherwise: Any = 0) -> Array:
-    """`a / b` where `b` is positive."""
-    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), otherwise)
-
-
 def distrust(state: TuningState) -> Array:
-    """1 on noisy batches; near 0 where the quadratic model holds, as on a full batch."""
+    """1 on noisy batches; near 0 where the approximation holds, as on a full batch."""
     return jnp.clip(5 * state.noise, 1e-6, 1)
 
 
@@ -91,8 +94,11 @@ def needs_inverses(state: TuningState, count: Array) -> Array:
     return (count % PERIOD == 0) & (distrust(state) < 0.5)
 
 
-def needs_exact_model(state: TuningState, count: Array) -> Array:
-    """On noisy batches the trust region decides most steps, and an estimate serves as well."""
+def needs_measurement(state: TuningState, count: Array) -> Array:
+    """Whether the step measures the curvature along its directions on the batch.
+
+    On noisy batches the trust region decides most steps, and an estimate serves as well.
+    """
     return ends_period(state, count) | (count < SETTLE) | (distrust(state) < 1)
 
 
@@ -124,11 +130,11 @@ def adapt_damping(state: TuningState, count: Array, change: Array, predicted: Ar
 
 
 def minimise(
-    state: TuningState, model: Quadratic, rate: Array | None, momentum: Array | None
+    state: TuningState, quadratic: Quadratic, rate: Array | None, momentum: Array | None
 ) -> Array:
-    """The step size and the momentum that minimise `model`, but for those that are given."""
-    (a, b), (_, d) = model.curvature
-    first, second = model.slopes
+    """The step size and the momentum that minimise `quadratic`, but for those that are given."""
+    (a, b), (_, d) = quadratic.curvature
+    first, second = quadratic.slopes
     if momentum is None:
         if rate is None:
             # What is left of the last step beside Δ. If that is only rounding, they are parallel.
@@ -136,35 +142,42 @@ def minimise(
             momentum = ratio(first * ratio(b, a) - second, jnp.where(left > 1e-4 * d, left, 0))
         else:
             momentum = ratio(-second - rate * b, d)
-        momentum = jnp.clip(momentum, 0, model.exact * MOST_MOMENTUM / distrust(state))
+        momentum = jnp.clip(momentum, 0, quadratic.measured * MOST_MOMENTUM / distrust(state))
     if rate is None:
         rate = jnp.maximum(ratio(-first - momentum * b, a), 0)
     return jnp.stack([rate, momentum])
 
 
 def shrinkage(
-    state: TuningState, count: Array, model: Quadratic, step: Array, averaged: Array, norm: Array
+    state: TuningState,
+    count: Array,
+    quadratic: Quadratic,
+    step: Array,
+    averaged: Array,
+    norm: Array,
 ) -> Array:
     """The factor that brings `step` into the trust region.
 
     Args:
         averaged: `ΔᵀFΔ` under the averaged K-FAC matrix, which a small batch may fall short of.
-        norm: of the parameters; infinite if a long step cannot leave the model's range.
+        norm: of the parameters; infinite if a long step cannot leave the approximation's range.
     """
     # The two averages lag by about 1/17 and 1/5 of the steps, which makes this the exponent of
     # a power law.
     exponent = jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
     progress = jnp.maximum(exponent, LEAST_EXPONENT) / (count + 1).astype(exponent.dtype)
     budget = jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE) * state.recent
-    spent = jnp.maximum(step @ model.tagged @ step, step[0] ** 2 * averaged)
+    spent = jnp.maximum(step @ quadratic.tagged @ step, step[0] ** 2 * averaged)
     by_loss = jnp.sqrt(ratio(budget, spent, jnp.inf))
-    by_length = ratio(RADIUS * norm, jnp.sqrt(jnp.maximum(step @ model.lengths @ step, 0)), jnp.inf)
+    by_length = ratio(
+        RADIUS * norm, jnp.sqrt(jnp.maximum(step @ quadratic.lengths @ step, 0)), jnp.inf
+    )
     return jnp.minimum(jnp.minimum(by_loss, by_length) / distrust(state), 1)
 
 
-def record(state: TuningState, model: Quadratic, step: Array, size: Array) -> TuningState:
-    """Notes what the model predicts for the end of `step`. `size` is `ΔᵀPΔ`."""
-    stiffness = (state.stiffness + ratio(model.tagged[0, 0], size, state.stiffness)) / 2
-    slope = model.slopes @ step + step @ (model.tagged + model.other) @ step
-    bend = model.exact * (step @ model.curvature @ step)
-    return state._replace(stiffness=stiffness, slope=slope, bend=bend)
+def record(state: TuningState, quadratic: Quadratic, step: Array, size: Array) -> TuningState:
+    """Notes what the approximation predicts for the end of `step`. `size` is `ΔᵀPΔ`."""
+    quotient = (state.stiffness + ratio(quadratic.tagged[0, 0], size, state.stiffness)) / 2
+    slope = quadratic.slopes @ step + step @ (quadratic.tagged + quadratic.other) @ step
+    curvature = quadratic.measured * (step @ quadratic.curvature @ step)
+    return state._replace(stiffness=quotient, slope=slope, bend=curvature)

@@ -8,7 +8,7 @@ import jax
 
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
-from kfac_tags.estimation.analysis import Model
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
 from kfac_tags.kernels import convolutions
@@ -23,7 +23,7 @@ class Costs(NamedTuple):
     gradient_flops: int
     step_flops: int  # the gradient, new factors and the preconditioned gradient
     inverse_flops: int
-    state_bytes: int  # sums, inverses and the last step
+    state_bytes: int  # of the default optimizer: sums, inverses, last step and gradient's average
     largest_array: jax.ShapeDtypeStruct
 
 
@@ -32,7 +32,7 @@ def node_flops(node: Node) -> int:
         contracted = node.params["dimension_numbers"][0][0]
         return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
     if node.name == "conv_general_dilated":
-        return convolutions.count_flops(node)
+        return convolutions.count_flops(node.params, node.inputs[1].shape, node.outputs[0].shape)
     if node.name == "convolution":
         return node.params["flops"]
     if node.name == "cholesky":
@@ -42,11 +42,19 @@ def node_flops(node: Node) -> int:
     return 0
 
 
+def running_bodies(node: Node) -> list[Graph]:
+    """The bodies of `node`, less the branches of `platform_dependent` for other platforms."""
+    if not (platforms := node.params.get("branches_platforms")):
+        return node.bodies
+    pairs, backend = zip(node.bodies, platforms), jax.default_backend()
+    return [next(body for body, names in pairs if names is None or backend in names)]
+
+
 def _flops(graph: Graph, needed: set[Var]) -> int:
     total = 0
     for node in graph.nodes:
         if not needed.isdisjoint(node.outputs):
-            bodies = max((_flops(body, needed) for body in node.bodies), default=0)
+            bodies = max((_flops(body, needed) for body in running_bodies(node)), default=0)
             total += node_flops(node) + bodies * node.params.get("length", 1)
     return total
 
@@ -62,25 +70,26 @@ def _bytes(a: Any) -> int:
     return a.size * getattr(a.dtype, "itemsize", 0)
 
 
-def count_costs(model: Model, params: Any, batch: Any) -> Costs:
-    sums = jax.eval_shape(lambda: statistics.empty_state(model.layout))
+def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
+    sums = jax.eval_shape(lambda: statistics.empty_state(analysis.layout))
     inverse = jax.eval_shape(statistics.estimate, sums)
 
     def gradient(params: Any, batch: Any) -> Any:
-        return Forward(model, params, batch).value_and_grad()[2]
+        return Forward(analysis, params, batch).value_and_grad()[2]
 
     def step(params: Any, batch: Any, inverse: statistics.Curvature) -> Any:
-        forward = Forward(model, params, batch)
-        direction = statistics.multiply(model.layout, inverse, forward.value_and_grad()[2])
+        forward = Forward(analysis, params, batch)
+        direction = statistics.multiply(analysis.layout, inverse, forward.value_and_grad()[2])
         return direction, measure(forward, jax.random.key(0))
 
-    step_flops, arrays = _count(step, params, batch, inverse, axes=model.options.axis_name)
+    step_flops, arrays = _count(step, params, batch, inverse, axes=analysis.options.axis_name)
     largest = max(arrays, key=lambda a: (_bytes(a), a.shape, str(a.dtype)))  # ties are stable
-    last_step = sum(var.size for var in model.params.values()) * model.layout.dtype.itemsize
+    dampings = dict.fromkeys(analysis.layout.weights, 1.0)
+    vector = sum(var.size for var in analysis.params.values()) * analysis.layout.dtype.itemsize
     return Costs(
-        _count(gradient, params, batch, axes=model.options.axis_name)[0],
+        _count(gradient, params, batch, axes=analysis.options.axis_name)[0],
         step_flops,
-        _count(lambda curvature: damped_inverse(curvature, lambda _: 1.0), inverse)[0],
-        sum(map(_bytes, jax.tree.leaves((sums, inverse)))) + last_step,
+        _count(lambda curvature: damped_inverse(curvature, dampings), inverse)[0],
+        sum(map(_bytes, jax.tree.leaves((sums, inverse)))) + (1 + analysis.has_objective) * vector,
         jax.ShapeDtypeStruct(largest.shape, largest.dtype),
     )

@@ -3,37 +3,37 @@
 import collections
 from typing import Any
 
-from kfac_tags.estimation.analysis import Model
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Node, Var, is_layer_tag
 
 _COLOURS = {"kronecker": "#cfe8cf", "diagonal": "#d6e4f5", "fallback": "#f7c9c0", "loss": "#f5e6b3"}
 
 
-def _boxes(model: Model) -> dict[Node, tuple[str, list[str]]]:
+def _boxes(analysis: Analysis) -> dict[Node, tuple[str, list[str]]]:
     """The colour and the lines of text of each layer and loss, in program order."""
     boxes: dict[Node, tuple[str, list[str]]] = {}
 
     def add(node: Node, colour: str, title: str, leaves: Any = ()) -> None:
         lines = boxes.setdefault(node, (colour, [title]))[1]
-        lines += [model.names[leaf] for leaf in leaves]
+        lines += [analysis.names[leaf] for leaf in leaves]
 
-    for group in model.match.groups:
-        for use in group.uses:
-            add(use.node, "kronecker", use.name, group.source.leaves)
-    for use in model.match.elementwise:
+    for matrix in analysis.match.matrices:
+        for use in matrix.uses:
+            add(use.node, "kronecker", use.name, matrix.source.leaves)
+    for use in analysis.match.elementwise:
         add(use.node, "diagonal", use.name, use.source.leaves)
-    for leaf, refusal in model.match.refused.items():
+    for leaf, refusal in analysis.match.refused.items():
         if refusal.node:
             add(refusal.node, "fallback", f"fallback at {refusal.node.name}", [leaf])
-    for tag in model.tags:
+    for tag in analysis.tags:
         add(tag, "loss", f"{type(tag.params['family']).__name__} loss")
-    return {node: boxes[node] for node in model.graph.walk() if node in boxes}
+    return {node: boxes[node] for node in analysis.graph.walk() if node in boxes}
 
 
-def edges(model: Model, nodes: list[Node]) -> list[tuple[Node, Node]]:
+def edges(analysis: Analysis, nodes: list[Node]) -> list[tuple[Node, Node]]:
     """The pairs of `nodes` that data passes between with no other on the way."""
-    flow = Flow(model.graph)
+    flow = Flow(analysis.graph)
     made: dict[Var, Node] = {v: n for n in nodes for v in n.outputs or n.inputs[:1]}
     pairs = []
     for node in nodes:
@@ -44,14 +44,14 @@ def edges(model: Model, nodes: list[Node]) -> list[tuple[Node, Node]]:
     return pairs
 
 
-def draw(model: Model) -> Any:
+def draw(analysis: Analysis) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("`Report.plot` needs matplotlib. Install it with pip.") from error
 
-    boxes = _boxes(model)
-    arrows = edges(model, list(boxes))
+    boxes = _boxes(analysis)
+    arrows = edges(analysis, list(boxes))
     depth: dict[Node, int] = {}
     levels = collections.defaultdict(list)
     for node in boxes:
@@ -76,8 +76,8 @@ def draw(model: Model) -> Any:
         )
         frames[node] = text.get_bbox_patch()
     for a, b in arrows:
-        bend = 0 if depth[b] - depth[a] == 1 else 0.4
-        style = {"arrowstyle": "->", "color": "grey", "connectionstyle": f"arc3,rad={bend}"}
+        curve = 0 if depth[b] - depth[a] == 1 else 0.4
+        style = {"arrowstyle": "->", "color": "grey", "connectionstyle": f"arc3,rad={curve}"}
         ends = {"patchA": frames[a], "patchB": frames[b]}
         axes.annotate("", place[b], place[a], arrowprops=style | ends, zorder=1)
     return figure

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import describe
-from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.estimation.forward import Forward, Leaves
 from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.uses import Use
 
 
@@ -33,9 +35,9 @@ def _is_bad(tree: Any) -> bool:
     return not all(jnp.isfinite(a).all() for a in jax.tree.leaves(tree))
 
 
-def _in_order(model: Model, arrays: Iterable[tuple[str, Use, Any]]) -> list[NonFinite]:
+def _in_order(analysis: Analysis, arrays: Iterable[tuple[str, Use, Any]]) -> list[NonFinite]:
     """The faults among `arrays`, in the order in which the program reaches them."""
-    place = {node: i for i, node in enumerate(model.graph.walk())}
+    place = {node: i for i, node in enumerate(analysis.graph.walk())}
     found = []
     for what, use, array in arrays:
         graph = use.y.graph
@@ -46,13 +48,13 @@ def _in_order(model: Model, arrays: Iterable[tuple[str, Use, Any]]) -> list[NonF
                 step = next(steps) if node.name == "scan" else 0
                 when += [place[node], -step if node.params.get("reverse") else step]
             when.append(place.get(use.node, len(place)))
-            path = model.names[use.source.leaves[0]]
+            path = analysis.names[use.source.leaves[0]]
             found.append((when, NonFinite(what, path, use.node.line, tuple(index))))
     return [fault for _, fault in sorted(found, key=lambda pair: pair[0])]
 
 
-def _faults(model: Model, params: Any, batch: Any) -> Iterator[NonFinite]:
-    uses = model.match.uses
+def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
+    uses = analysis.match.uses
     lines = {leaf: use.node.line for use in uses for leaf in use.source.leaves}
     sites = [
         (what, use, v) for use in uses for what, v in (("input", use.x), ("output", use.y)) if v
@@ -60,12 +62,14 @@ def _faults(model: Model, params: Any, batch: Any) -> Iterator[NonFinite]:
 
     def of_leaves(what: str, leaves: Leaves) -> list[NonFinite]:
         bad = [i for i, a in leaves.items() if _is_bad(a)]
-        return [NonFinite(what, model.names[i], lines.get(i, describe(model.loss))) for i in bad]
+        return [
+            NonFinite(what, analysis.names[i], lines.get(i, describe(analysis.loss))) for i in bad
+        ]
 
     @devices.compiled
     def evaluate(params: Any, batch: Any) -> Any:
-        forward = Forward(model, params, batch)
-        values = forward.run(model.graph, forward.params, read=[v for *_, v in sites])[1]
+        forward = Forward(analysis, params, batch)
+        values = forward.run(analysis.graph, forward.params, read=[v for *_, v in sites])[1]
         loss, _, grads = forward.value_and_grad()
         cotangents = [forward.cotangents[use.y] for use in uses]
         sums = measure(forward, jax.random.key(0))
@@ -76,24 +80,39 @@ def _faults(model: Model, params: Any, batch: Any) -> Iterator[NonFinite]:
     if not _is_bad((loss, grads, sums)):
         return
     yield from of_leaves("parameter", trained)
-    yield from _in_order(model, ((what, use, a) for (what, use, _), a in zip(sites, values)))
+    yield from _in_order(analysis, ((what, use, a) for (what, use, _), a in zip(sites, values)))
     if _is_bad(loss):
-        yield NonFinite("loss", None, describe(model.loss))
-    yield from reversed(_in_order(model, (("cotangent", *pair) for pair in zip(uses, cotangents))))
+        yield NonFinite("loss", None, describe(analysis.loss))
+    yield from reversed(
+        _in_order(analysis, (("cotangent", *pair) for pair in zip(uses, cotangents)))
+    )
     yield from of_leaves("gradient", grads)
-    layout = model.layout
+    layout = analysis.layout
     yield from of_leaves("factor", {i: sums.diagonals[layout.names[i]] for i in layout.diagonals})
     for block in layout.blocks:
         yield from of_leaves("factor", {block.source.leaves[0]: sums.blocks[block.name]})
 
 
 def find_non_finite(
-    loss: LossFunction, params: Any, batch: Any, **options: Any
+    loss: LossFunction, params: chex.ArrayTree, batch: chex.ArrayTree, **options: Any
 ) -> NonFinite | None:
     """The first layer at which `batch` gives NaN or infinity, or None if the step is finite.
 
-    It looks at the parameters, the forward pass, the loss, the backward pass and the factors, in
-    that order. Call it outside `jit`, after `stats.skipped`. The `options` are those of
-    `Estimator`.
+    It examines the parameters, the forward pass, the loss, the backward pass and the factors, in
+    that order. Call it outside `jit`, after `stats.skipped`.
+
+    Args:
+        loss, params, batch: those of the step that was skipped.
+        **options: as in `Estimator`.
+
+    Returns:
+        What is not finite, with the layer's path and line, or None.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda p, x: kt.squared_error(jnp.log(x) @ p["w"], 0.0).mean()
+        >>> fault = kt.find_non_finite(loss, {"w": jnp.ones((2, 1))}, -jnp.ones((3, 2)))
+        >>> fault.what, fault.path
+        ('input', "['w']")
     """
-    return next(_faults(Model(loss, params, batch, Options.of(options)), params, batch), None)
+    return next(_faults(analyse(loss, params, batch, Options.of(options)), params, batch), None)

@@ -6,15 +6,18 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 
 from kfac_tags._base.devices import without_shardings
 from kfac_tags._base.errors import FallbackError
+from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block
 from kfac_tags.estimation.analyser import fallback_message
-from kfac_tags.estimation.analysis import LossFunction, Model, Options
+from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.estimation.micro_batches import Split
-from kfac_tags.graph_matcher.matrices import Group
+from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.report.costs import Costs, count_costs
 from kfac_tags.report.drawing import draw
 from kfac_tags.tracer.dataflow import is_float
@@ -47,16 +50,16 @@ _bytes = functools.partial(_size, units=("B", "KiB", "MiB", "GiB", "TiB"), base=
 _flops = functools.partial(_size, units=("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"), base=1000)
 
 
-def _describe_block(group: Group, block: Block, limit: int) -> tuple[str, ...]:
+def _describe_block(matrix: Matrix, block: Block, limit: int) -> tuple[str, ...]:
     groups, *sizes = block.source.shape
-    sides = (f"diag({n})" if flag else f"{n}x{n}" for n, flag in zip(sizes, block.diagonal))
-    notes = [f"{len(group.uses)} uses"] * (len(group.uses) > 1) + ["tied"] * block.tied
-    one_hot = [any(use.one_hot for use in term) for term in (*group.terms, [])]
-    if any(flag and not sparse for flag, sparse in zip(block.diagonal, one_hot)):
+    sides = (form.label(n) for form, n in zip(block.forms, sizes))
+    notes = [f"{len(matrix.uses)} uses"] * (len(matrix.uses) > 1) + ["tied"] * block.tied
+    one_hot = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
+    if any(form is Diagonal and not sparse for form, sparse in zip(block.forms, one_hot)):
         notes.append(f"a factor is above max_factor_size={limit}")
     return (
-        _distinct(use.name for use in group.uses),
-        _distinct(use.node.line for use in group.uses),
+        _distinct(use.name for use in matrix.uses),
+        _distinct(use.node.line for use in matrix.uses),
         "kronecker",
         (f"{groups} of " if groups > 1 else "") + " * ".join(sides),
         "; ".join(notes),
@@ -70,21 +73,21 @@ class Report:
         fallbacks: why a parameter got no structured block, by the `keystr` of its path.
     """
 
-    def __init__(self, model: Model, params: Any, batch: Any) -> None:
-        self._model = model
+    def __init__(self, analysis: Analysis, params: Any, batch: Any) -> None:
+        self._analysis = analysis
         self._args = jax.eval_shape(lambda *args: args, params, batch)
-        self.fallbacks: dict[str, str] = dict(model.fallbacks)
+        self.fallbacks: dict[str, str] = dict(analysis.fallbacks)
 
     @functools.cached_property
     def entries(self) -> tuple[Entry, ...]:
         """The rows of the table, one for each leaf."""
-        model, match, trained = self._model, self._model.match, self._model.params
+        analysis, match, trained = self._analysis, self._analysis.match, self._analysis.params
         found: dict[int, list[tuple[str, ...]]] = collections.defaultdict(list)
-        for group, block in zip(match.groups, model.layout.blocks):
-            row = _describe_block(group, block, model.options.max_factor_size)
-            weights = group.uses[0].source.leaves
+        for matrix, block in zip(match.matrices, analysis.layout.blocks):
+            row = _describe_block(matrix, block, analysis.options.max_factor_size)
+            weights = matrix.uses[0].source.leaves
             for leaf in block.source.leaves:
-                bias = (*row[:4], f"bias of {model.names[weights[0]]}")
+                bias = (*row[:4], f"bias of {analysis.names[weights[0]]}")
                 found[leaf].append(row if leaf in weights else bias)
         for use in match.elementwise:
             for leaf in use.source.leaves:
@@ -97,7 +100,7 @@ class Report:
             found[leaf].append(("generic", "", "diagonal", "", "asked for"))
 
         def entry(leaf: int, path: str) -> Entry:
-            var = model.graph.inputs[leaf]
+            var = analysis.graph.inputs[leaf]
             idle = "untagged" if path in self.fallbacks else "unused"
             if leaf not in trained:
                 idle = "empty" if not var.size else "frozen" if is_float(var) else "integer"
@@ -108,25 +111,25 @@ class Report:
                 note = f"FALLBACK: {self.fallbacks[path]}"
             return Entry(path, var.shape, kind, line, block, factors, note)
 
-        return tuple(entry(leaf, path) for leaf, path in enumerate(model.names))
+        return tuple(entry(leaf, path) for leaf, path in enumerate(analysis.names))
 
     @functools.cached_property
     def costs(self) -> Costs:
         """Memory and FLOPs. Counting them traces the whole step."""
-        return count_costs(self._model, *self._args)
+        return count_costs(self._analysis, *self._args)
 
     @functools.cached_property
     def calls(self) -> dict[str, int]:
         """How often one run of the loss calls each primitive, most often first."""
         counts: collections.Counter[str] = collections.Counter()
-        for node in self._model.traced.graph().walk():
+        for node in self._analysis.program.traced.graph().walk():
             if node.outputs and not is_layer_tag(node) and not is_loss_tag(node):
                 counts[node.name] += math.prod(node.outputs[0].graph.stack)
         return dict(counts.most_common())
 
     def plot(self, path: Any = None) -> Any:
         """A matplotlib figure of the layers and losses, also saved to `path` if that is given."""
-        figure = draw(self._model)
+        figure = draw(self._analysis)
         if path is not None:
             figure.savefig(path, bbox_inches="tight")
         return figure
@@ -155,15 +158,30 @@ class Report:
     __repr__ = __str__
 
 
-def explain(loss: LossFunction, params: Any, batch: Any, **options: Any) -> Report:
+def explain(
+    loss: LossFunction, params: chex.ArrayTree, batch: chex.ArrayTree, **options: Any
+) -> Report:
     """Reports the layer and the block of each parameter, without running the model.
 
-    Leaves may be `jax.ShapeDtypeStruct`s. The `options` are those of `Estimator`.
+    Args:
+        loss: a function of the parameters and a batch that calls a tagged loss.
+        params, batch: its arguments, whose leaves may be `jax.ShapeDtypeStruct`s.
+        **options: as in `Estimator`.
+
+    Returns:
+        A `Report`, which prints as a table with the state's memory and the step's FLOPs.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda p, x: kt.squared_error(x @ p["w"] + p["b"], 0.0).mean()
+        >>> report = kt.explain(loss, {"w": jnp.ones((4, 2)), "b": jnp.ones(2)}, jnp.ones((8, 4)))
+        >>> [(entry.path, entry.factors) for entry in report.entries]
+        [("['b']", '5x5 * 2x2'), ("['w']", '5x5 * 2x2')]
     """
     chosen = Options.of(options)
     batch = Split(batch, chosen.micro_batch_size, chosen.unsplit).example()
     params, batch = without_shardings((params, batch))
-    model = Model(loss, params, batch, chosen)
-    if model.options.strict and model.fallbacks:
-        raise FallbackError(fallback_message(model, model.fallbacks))
-    return Report(model, params, batch)
+    analysis = analyse(loss, params, batch, chosen)
+    if analysis.options.strict and analysis.fallbacks:
+        raise FallbackError(fallback_message(analysis, analysis.fallbacks))
+    return Report(analysis, params, batch)

@@ -31,9 +31,27 @@ def _mismatch(name: str, remedy: str, **operands: Any) -> ValueError:
 def register_layer(
     kind: kinds.LayerKind, y: Array, x: Array, w: Array, b: Array | None = None
 ) -> Array:
-    """Marks `y` as the output of a layer of your own `kind`, and returns it.
+    """Marks a layer of your own kind, for which `outputs(y) = inputs(x) @ weight(w) + b`.
 
-    The bias `b` holds one element for each group and output feature, in that order.
+    Args:
+        kind: the `LayerKind` that has those three methods.
+        y, x, w: the layer's output, input and weight.
+        b: one element for each group and output feature, in that order.
+
+    Returns:
+        `y`.
+
+    Examples:
+        >>> import dataclasses, jax.numpy as jnp, kfac_tags as kt
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Squared(kt.LayerKind):
+        ...     def inputs(self, x): return x[:, None] ** 2
+        ...     def outputs(self, y): return y[:, None]
+        ...     def weight(self, w): return w[None]
+        >>> def loss(w, x):
+        ...     return kt.squared_error(kt.register_layer(Squared(), x**2 @ w, x, w), 0.0).mean()
+        >>> kt.explain(loss, jnp.ones((3, 2)), jnp.ones((5, 3))).entries[0].kind
+        'squared'
     """
     if not isinstance(kind, kinds.LayerKind):
         raise TypeError(
@@ -59,7 +77,23 @@ def register_layer(
 
 
 def register_dense(y: Array, x: Array, w: Array, b: Array | None = None) -> Array:
-    """Marks `y = x @ w + b`, for `x` [*rows, in] and `w` [in, *out], and returns `y`."""
+    """Marks the layer `y = x @ w + b`, which gets a Kronecker block.
+
+    Args:
+        y: the output, [*rows, *out].
+        x: the input, [*rows, in].
+        w: the weight, [in, *out].
+        b: the bias, with one element for each output feature.
+
+    Returns:
+        `y`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(kt.register_dense(x @ w, x, w), 0.0).mean()
+        >>> kt.explain(loss, jnp.ones((3, 2)), jnp.ones((5, 3))).entries[0].factors
+        '3x3 * 2x2'
+    """
     x_shape, w_shape = jnp.shape(x), jnp.shape(w)
     if (
         not x_shape
@@ -75,7 +109,31 @@ def register_dense(y: Array, x: Array, w: Array, b: Array | None = None) -> Arra
 def register_conv2d(
     y: Array, x: Array, w: Array, b: Array | None = None, **conv_arguments: Any
 ) -> Array:
-    """Marks `y = lax.conv_general_dilated(x, w, **conv_arguments) + b`, and returns `y`."""
+    """Marks the layer `y = lax.conv_general_dilated(x, w, **conv_arguments) + b`.
+
+    Its input factor is the second moment of the input's patches.
+
+    Args:
+        y, x, w: the convolution's output, input and kernel.
+        b: the bias, with one element for each output feature.
+        **conv_arguments: those that the convolution got.
+
+    Returns:
+        `y`.
+
+    References:
+        Grosse and Martens, A Kronecker-factored approximate Fisher matrix for convolution layers,
+        2016.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> def loss(w, x):
+        ...     same = {"window_strides": (1, 1), "padding": "SAME"}
+        ...     y = kt.register_conv2d(jax.lax.conv_general_dilated(x, w, **same), x, w, **same)
+        ...     return kt.squared_error(y, 0.0).mean()
+        >>> kt.explain(loss, jnp.ones((4, 2, 3, 3)), jnp.ones((1, 2, 8, 8))).entries[0].factors
+        '18x18 * 4x4'
+    """
     remedy = "Pass the keyword arguments that `lax.conv_general_dilated` got."
     try:
         jaxpr = jax.make_jaxpr(lambda x, w: lax.conv_general_dilated(x, w, **conv_arguments))(x, w)
@@ -92,7 +150,22 @@ def register_conv2d(
 def register_scale_and_shift(
     y: Array, x: Array, scale: ArrayLike | None = None, shift: ArrayLike | None = None
 ) -> Array:
-    """Marks `y = x * scale + shift`, and returns `y`."""
+    """Marks the layer `y = x * scale + shift`, which gets a diagonal block.
+
+    Args:
+        y, x: the output and the input, of one shape.
+        scale, shift: parameters that broadcast to that shape. One of them may be left out.
+
+    Returns:
+        `y`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> def loss(s, x):
+        ...     return kt.squared_error(kt.register_scale_and_shift(x * s, x, s), 0.0).mean()
+        >>> kt.explain(loss, jnp.ones(3), jnp.ones((5, 3))).entries[0].factors
+        'diag(3)'
+    """
     operands = {"y": y, "x": x, "scale": scale, "shift": shift}
     try:
         shapes = [jnp.shape(a) for a in operands.values() if a is not None]
@@ -106,5 +179,18 @@ def register_scale_and_shift(
 
 
 def register_generic(param: Array) -> Array:
-    """Asks for a diagonal block for `param`, and returns it. This is not a fallback."""
+    """Asks for a diagonal block for a parameter, which is then no fallback.
+
+    Args:
+        param: a parameter that the model may use in any way.
+
+    Returns:
+        `param`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.squared_error(x @ jnp.sin(kt.register_generic(w)), 0.0).mean()
+        >>> kt.explain(loss, jnp.ones((3, 2)), jnp.ones((5, 3))).fallbacks
+        {}
+    """
     return bind_layer(GENERIC, y=param)

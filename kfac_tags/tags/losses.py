@@ -80,10 +80,23 @@ def _tagged_values(family: families.Family, inputs: families.Inputs, targets: Ar
 def softmax_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: int = -1, where: ArrayLike | None = None
 ) -> Array:
-    """Cross-entropy of each row, against integer labels or probabilities.
+    """The cross-entropy `-Σ labels · log softmax(logits)` of each row, as a tagged loss.
 
-    Logits may be `-inf`. Classes where `where` is false are left out, and a row whose label is
-    left out has no loss.
+    Its curvature is `diag(p) - p pᵀ`, where `p = softmax(logits)`.
+
+    Args:
+        logits: unnormalised log-probabilities, which may be `-inf`.
+        labels: class numbers, or probabilities shaped like `logits`.
+        axis: that of the classes.
+        where: classes where it is false are left out. A row whose label is left out has no loss.
+
+    Returns:
+        One value for each row: the shape of `logits` without `axis`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> print(kt.softmax_cross_entropy(jnp.zeros((2, 4)), jnp.array([0, 3])).round(3))
+        [1.386 1.386]
     """
     logits = _prediction(logits)
     labels = _labels(logits, labels, axis)
@@ -98,13 +111,41 @@ def softmax_cross_entropy(
 
 
 def sigmoid_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:
-    """Binary cross-entropy of each element, against targets between 0 and 1."""
+    """The binary cross-entropy `softplus(logits) - targets · logits`, as a tagged loss.
+
+    Its curvature is `p (1 - p)`, where `p = sigmoid(logits)`.
+
+    Args:
+        logits: log-odds.
+        targets: probabilities shaped like `logits`, or one number.
+
+    Returns:
+        One value for each element of `logits`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> print(kt.sigmoid_cross_entropy(jnp.zeros(2), jnp.ones(2)).round(3))
+        [0.693 0.693]
+    """
     logits = _prediction(logits)
     return _tagged_values(families.Sigmoid(), (logits,), _same_shape(logits, targets))
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
-    """`(predictions - targets) ** 2` for each element."""
+    """The squared error `(predictions - targets)²`, as a tagged loss. Its curvature is 2.
+
+    Args:
+        predictions: an array of any shape.
+        targets: an array of that shape, or one number.
+
+    Returns:
+        One value for each element of `predictions`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> print(kt.squared_error(jnp.array([1.0, 4.0]), 2.0))
+        [1. 4.]
+    """
     predictions = _prediction(predictions)
     return _tagged_values(
         families.SquaredError(), (predictions,), _same_shape(predictions, targets)
@@ -112,9 +153,23 @@ def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
 
 
 def normal_nll(mean: ArrayLike, targets: ArrayLike, variance: ArrayLike) -> Array:
-    """The negative log-likelihood of each element under a normal distribution.
+    """The negative log-likelihood of a normal distribution, as a tagged loss.
 
-    `variance` may depend on the parameters; the curvature is then the Fisher matrix.
+    It is `((mean - targets)² / variance + log(2π variance)) / 2`. Its curvature is the Fisher
+    matrix: `1 / variance` for the mean, and `1 / (2 variance²)` for the variance.
+
+    Args:
+        mean: an array of any shape.
+        targets: an array of that shape, or one number.
+        variance: broadcasts to that shape, and may depend on the parameters.
+
+    Returns:
+        One value for each element of `mean`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> print(kt.normal_nll(jnp.array([0.0, 1.0]), 0.0, 1.0).round(3))
+        [0.919 1.419]
     """
     mean = _prediction(mean)
     targets = _same_shape(mean, targets)
@@ -128,14 +183,22 @@ def normal_nll(mean: ArrayLike, targets: ArrayLike, variance: ArrayLike) -> Arra
 def convex_loss(
     function: Callable[[Array, Array], Array], *, vector: bool = False
 ) -> Callable[[ArrayLike, ArrayLike], Array]:
-    """Makes a loss that tags itself out of `function(prediction, target) -> scalar`.
+    """Makes a tagged loss out of a convex function.
 
-    `function` sees one element, or with `vector=True` the last axis of the predictions. It must
-    be convex in the prediction: its curvature is its Hessian, less any negative part.
+    Its curvature is the function's Hessian in the prediction, less any negative part.
 
-    >>> poisson = convex_loss(lambda log_rate, count: jnp.exp(log_rate) - count * log_rate)
-    >>> poisson(jnp.zeros(2), jnp.ones(2))
-    Array([1., 1.], dtype=float32)
+    Args:
+        function: maps one prediction and its target to a scalar.
+        vector: whether one prediction is the last axis of the predictions, and not one element.
+
+    Returns:
+        `loss(predictions, targets)`, which gives one value for each prediction.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> poisson = kt.convex_loss(lambda log_rate, count: jnp.exp(log_rate) - count * log_rate)
+        >>> print(poisson(jnp.zeros(2), jnp.ones(2)))
+        [1. 1.]
     """
     family = families.ConvexOfVector(function) if vector else families.Convex(function)
 
@@ -179,11 +242,27 @@ def _register(
 
 
 def log_density(log_p: ArrayLike, *, centre: bool = False) -> Array:
-    """Marks `log_p`, the log-density of samples drawn from the model, and returns it.
+    """Marks the log-density of samples that were drawn from the model.
 
-    The curvature is the mean of `∇log_p ∇log_pᵀ`, whatever is done with the result. If the density
-    is not normalised, as |ψ|² is not, its Fisher matrix is the covariance of those scores;
-    `centre=True` takes each batch's mean out.
+    The curvature is the mean of `∇log_p ∇log_pᵀ`, whatever is done with the result.
+
+    Args:
+        log_p: one value for each sample.
+        centre: whether to take each batch's mean score out. The Fisher matrix of a density that is
+            not normalised, as |ψ|² is not, is the covariance of the scores.
+
+    Returns:
+        `log_p`.
+
+    References:
+        Pfau et al., Ab initio solution of the many-electron Schrödinger equation with deep neural
+        networks, 2020.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> surrogate = lambda w, x: kt.log_density(x @ w, centre=True).mean()
+        >>> print(kt.ggn(surrogate, jnp.ones(1), [jnp.array([[1.0], [5.0]])]).to_dense().round(3))
+        [[4.]]
     """
     if jnp.iscomplexobj(log_p):
         raise TypeError(
@@ -196,10 +275,25 @@ def log_density(log_p: ArrayLike, *, centre: bool = False) -> Array:
 def register_normal_predictive_distribution(
     mean: ArrayLike, targets: Any = None, variance: ArrayLike = 0.5, weight: ArrayLike = 1.0
 ) -> tuple[Array, Any]:
-    """Marks `mean` as that of a normal distribution, and returns `(mean, targets)`.
+    """Marks the negative log-likelihood of a normal distribution, of curvature `1 / variance`.
 
-    Like every `register_*` loss, it stands for `weight` times the sum of its values, divided by
-    the length of the leading axis. `variance` adds no curvature of its own; see `normal_nll`.
+    The tag stands for `weight` times the sum of the values, divided by the length of the leading
+    axis, whatever the function returns.
+
+    Args:
+        mean: an array of any shape.
+        targets: shaped like `mean`. Only the gradients of examples need them.
+        variance: it adds no curvature of its own; `normal_nll` gives it one.
+        weight: one number, or an array that broadcasts to the values.
+
+    Returns:
+        `(mean, targets)`, unchanged.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.register_normal_predictive_distribution(x @ w)[0].sum()
+        >>> print(kt.ggn(loss, jnp.zeros((1, 2)), [jnp.ones((3, 1))]).diagonal().round(3))
+        [[2. 2.]]
     """
     if isinstance(variance, numbers.Real):
         _check_variance(variance)
@@ -210,19 +304,73 @@ def register_normal_predictive_distribution(
 def register_squared_error_loss(
     prediction: ArrayLike, targets: Any = None, weight: ArrayLike = 1.0
 ) -> tuple[Array, Any]:
-    """Marks the loss `(prediction - targets) ** 2`, and returns `(prediction, targets)`."""
+    """Marks the loss `(prediction - targets)²`, whose curvature is 2.
+
+    The tag stands for `weight` times the sum of the values, divided by the length of the leading
+    axis, whatever the function returns.
+
+    Args:
+        prediction: an array of any shape.
+        targets: shaped like `prediction`. Only the gradients of examples need them.
+        weight: one number, or an array that broadcasts to the values.
+
+    Returns:
+        `(prediction, targets)`, unchanged.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.register_squared_error_loss(x @ w)[0].sum()
+        >>> print(kt.ggn(loss, jnp.zeros((1, 2)), [jnp.ones((3, 1))]).diagonal().round(3))
+        [[2. 2.]]
+    """
     return _register(families.SquaredError(), prediction, targets, weight)
 
 
 def register_softmax_cross_entropy_loss(
     logits: ArrayLike, targets: Any = None, weight: ArrayLike = 1.0
 ) -> tuple[Array, Any]:
-    """Marks a cross-entropy over the last axis, and returns `(logits, targets)`."""
+    """Marks a cross-entropy, whose curvature is `diag(p) - p pᵀ` for `p = softmax(logits)`.
+
+    The tag stands for `weight` times the sum of the values, divided by the length of the leading
+    axis, whatever the function returns.
+
+    Args:
+        logits: an array whose last axis holds the classes.
+        targets: class numbers or probabilities. Only the gradients of examples need them.
+        weight: one number, or an array that broadcasts to the values.
+
+    Returns:
+        `(logits, targets)`, unchanged.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.register_softmax_cross_entropy_loss(x @ w)[0].sum()
+        >>> print(kt.ggn(loss, jnp.zeros((1, 2)), [jnp.ones((3, 1))]).diagonal().round(3))
+        [[0.25 0.25]]
+    """
     return _register(families.Softmax(), logits, targets, weight)
 
 
 def register_sigmoid_cross_entropy_loss(
     logits: ArrayLike, targets: Any = None, weight: ArrayLike = 1.0
 ) -> tuple[Array, Any]:
-    """Marks a binary cross-entropy of each element, and returns `(logits, targets)`."""
+    """Marks a binary cross-entropy, whose curvature is `p (1 - p)` for `p = sigmoid(logits)`.
+
+    The tag stands for `weight` times the sum of the values, divided by the length of the leading
+    axis, whatever the function returns.
+
+    Args:
+        logits: log-odds of any shape.
+        targets: probabilities of that shape. Only the gradients of examples need them.
+        weight: one number, or an array that broadcasts to the values.
+
+    Returns:
+        `(logits, targets)`, unchanged.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x: kt.register_sigmoid_cross_entropy_loss(x @ w)[0].sum()
+        >>> print(kt.ggn(loss, jnp.zeros((1, 2)), [jnp.ones((3, 1))]).diagonal().round(3))
+        [[0.25 0.25]]
+    """
     return _register(families.Sigmoid(), logits, targets, weight)

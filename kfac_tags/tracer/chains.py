@@ -1,8 +1,8 @@
 """Where to break chains of sums, such as a residual stream.
 
-XLA holds sums to be so cheap that it repeats them in every kernel that reads them. So each block
-of a deep network adds up all blocks before it, and in the backward pass all after it: compiling
-and running grow with the square of the depth. Storing each link ends the repetition.
+On a CPU, XLA holds sums to be so cheap that it repeats them in every kernel that reads them. So
+each block of a deep network adds up all blocks before it, and in the backward pass all after it:
+compiling and running grow with the square of the depth. Storing each link ends the repetition.
 """
 
 import collections

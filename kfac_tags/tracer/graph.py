@@ -237,6 +237,16 @@ def redefine(var: Var, value: Var, like: Node) -> Node:
     return node
 
 
+def custom_calls(graph: Graph) -> Iterator[Node]:
+    """The calls with custom derivatives that `open_calls` can reach."""
+    for node in graph.nodes:
+        if node.name in CUSTOM_CALLS and node.outputs:
+            yield node
+        elif node.name in TRANSPARENT:
+            for body in node.bodies:
+                yield from custom_calls(body)
+
+
 def open_calls(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     """Replaces the `wanted` calls that have custom derivatives by their bodies.
 
@@ -281,7 +291,21 @@ def check_visible(tag: Node) -> None:
 
 
 def extract_tags(jaxpr: Any) -> tuple[tuple[core.JaxprEqn, ...], tuple[core.JaxprEqn, ...]]:
-    """The layer tags and the loss tags of a jaxpr, at any depth, in program order."""
+    """Finds the tags of a traced function, at any depth.
+
+    Args:
+        jaxpr: a jaxpr, closed or not.
+
+    Returns:
+        The equations of the layer tags and those of the loss tags, each in program order.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.squared_error(kt.register_dense(x @ w, x, w), 0.0)
+        >>> layers, losses = kt.extract_tags(jax.make_jaxpr(f)(jnp.ones((2, 1)), jnp.ones((3, 2))))
+        >>> len(layers), len(losses)
+        (1, 1)
+    """
     layers, losses = [], []
     pending = list(reversed(versions.unpack(jaxpr)[0].eqns))
     while pending:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from kfac_tags._base import devices, versions
-from kfac_tags.kernels import convolutions
+from kfac_tags.kernels import barriers, convolutions
 from kfac_tags.tracer import chains
 from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
@@ -90,7 +90,7 @@ class _Interpreter:
             if var in taps:
                 value = value + taps[var]
             if var in self.stored:
-                value = versions.stored(value)
+                value = barriers.stored(value)
             env[var] = lax.stop_gradient(value) if var in self.hold else value
 
     def _nodes(
@@ -102,11 +102,11 @@ class _Interpreter:
         last_use: dict[Var, int],
     ) -> None:
         """Runs numbered nodes whose first `depth` checkpoints are already entered."""
-        for entered, group in itertools.groupby(nodes, lambda n: n[1].checkpoints[depth:][:1]):
+        for entered, region in itertools.groupby(nodes, lambda n: n[1].checkpoints[depth:][:1]):
             if entered:
-                self._checkpoint(list(group), depth, env, taps, last_use)
+                self._checkpoint(list(region), depth, env, taps, last_use)
             else:
-                for _, node in group:
+                for _, node in region:
                     self._node(node, env, taps)
 
     def _checkpoint(
@@ -141,7 +141,7 @@ class _Interpreter:
             outputs, readings = _RULES[node.name](self, node, args, taps)
             env.update(zip(self.readings(*node.bodies), readings))
         elif node.name == "conv_general_dilated" and not self.keep_tags:
-            outputs = convolutions.apply(node, *args)
+            outputs = [_convolve(node, *args)]
         else:
             outputs = node.apply(*args)
         self._write(env, zip(node.outputs, outputs), taps)
@@ -156,6 +156,11 @@ class _Interpreter:
 
 def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
     return [env.get(var, var.value) for var in variables]
+
+
+def _convolve(node: Node, x: Any, w: Any) -> jax.Array:
+    flops = convolutions.count_flops(node.params, node.inputs[1].shape, node.outputs[0].shape)
+    return convolutions.convolve(lambda x, w: node.apply(x, w)[0], flops, x, w)
 
 
 def _scan(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:

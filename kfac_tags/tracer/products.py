@@ -116,9 +116,26 @@ def _as_cotangents(tangents: Any, losses: Losses) -> Any:
 def construct_compute_losses_inputs(
     jaxpr: Any, consts: Sequence[Any], num_losses: int, primals: Sequence[Any], params_index: int
 ) -> Callable[[Any], tuple[tuple[Any, ...], ...]]:
-    """`f(params)`: for each of the first `num_losses` loss tags, the tuple of its operands.
+    """Builds the function from the parameters to the operands of the loss tags.
 
-    The operands are the inputs, the targets if given, and a variance or weight that is an array.
+    Args:
+        jaxpr, consts: a traced function and its constants.
+        num_losses: how many of its loss tags to read, from the first.
+        primals: the arguments that it was traced with.
+        params_index: the position of the parameters among them.
+
+    Returns:
+        `f(params)`, which gives a tuple for each loss: its inputs, its targets if it has any, and a
+        variance or a weight that is an array.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.register_squared_error_loss(x @ w, jnp.zeros((1, 1)))[0]
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 2.0]])
+        >>> traced = jax.make_jaxpr(f)(w, x)
+        >>> compute = kt.construct_compute_losses_inputs(traced, traced.consts, 1, (w, x), 0)
+        >>> print(*compute(2 * w)[0])
+        [[6.]] [[0.]]
     """
     program = _Program(graphs.build(jaxpr, consts))
     if not 0 <= num_losses <= len(program.tags):
@@ -141,10 +158,23 @@ def construct_compute_losses_inputs(
 def trace_losses_matrix_vector_vjp(
     function: Callable[..., Any], params_index: int = 0
 ) -> Callable[..., tuple[Losses, Callable[[Any], tuple[Any]]]]:
-    """`f(*primals) -> (losses, vjp)`.
+    """Builds the product `Jᵀv`, where `J` is the Jacobian of the losses' inputs.
 
-    `vjp(tangents)` takes a tuple for each loss, with one array for each of its inputs, and
-    returns `(params_tangent,)`.
+    Args:
+        function: a function that tags at least one loss.
+        params_index: the position of the parameters among its arguments.
+
+    Returns:
+        `f(*primals) -> (losses, vjp)`. `vjp(tangents)` takes a tuple for each loss, with one array
+        for each of its inputs, and returns `(params_tangent,)`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.register_squared_error_loss(x @ w, jnp.zeros((1, 1)))[0]
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 2.0]])
+        >>> losses, vjp = kt.trace_losses_matrix_vector_vjp(f)(w, x)
+        >>> print(vjp([(jnp.ones((1, 1)),)])[0].ravel())
+        [1. 2.]
     """
     programs = _programs(function)
 
@@ -164,7 +194,23 @@ def trace_losses_matrix_vector_vjp(
 def trace_losses_matrix_vector_jvp(
     function: Callable[..., Any], params_index: int = 0
 ) -> Callable[[Sequence[Any], Any], tuple[Losses, Any]]:
-    """`f(primals, params_tangent) -> (losses, tangents)`, with a tuple of tangents per loss."""
+    """Builds the product `J v`, where `J` is the Jacobian of the losses' inputs.
+
+    Args:
+        function: a function that tags at least one loss.
+        params_index: the position of the parameters among its arguments.
+
+    Returns:
+        `f(primals, params_tangent) -> (losses, tangents)`, with a tuple of tangents for each loss.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.register_squared_error_loss(x @ w, jnp.zeros((1, 1)))[0]
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 2.0]])
+        >>> losses, tangents = kt.trace_losses_matrix_vector_jvp(f)((w, x), w)
+        >>> print(*tangents[0])
+        [[3.]]
+    """
     programs = _programs(function)
 
     def losses_jvp(primals: Sequence[Any], params_tangent: Any) -> tuple[Losses, Any]:
@@ -184,9 +230,24 @@ def trace_losses_matrix_vector_jvp(
 def trace_losses_matrix_vector_hvp(
     function: Callable[..., Any], params_index: int = 0
 ) -> Callable[[Sequence[Any], Any], Any]:
-    """`f(primals, params_tangent)`: the Hessian of the total loss times the tangent.
+    """Builds the product `H v`, where `H` is the Hessian of the total loss at constant targets.
 
-    Targets are held constant. The product is forward mode over reverse mode.
+    Args:
+        function: a function that tags at least one loss.
+        params_index: the position of the parameters among its arguments.
+
+    Returns:
+        `f(primals, params_tangent)`, which is forward mode over reverse mode.
+
+    References:
+        Pearlmutter, Fast Exact Multiplication by the Hessian, 1994.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.register_squared_error_loss(x @ w, jnp.zeros((1, 1)))[0]
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 2.0]])
+        >>> print(kt.trace_losses_matrix_vector_hvp(f)((w, x), w).ravel())
+        [ 6. 12.]
     """
     programs = _programs(function)
 
@@ -206,11 +267,26 @@ def trace_losses_matrix_vector_hvp(
 def trace_estimator_vjp(
     function: Callable[..., Any], params_index: int = 0
 ) -> Callable[[Sequence[Any]], tuple[Losses, Callable[[Any], tuple[dict[str, Any], ...]]]]:
-    """`f(func_args) -> (losses, vjp)`, with one forward pass.
+    """Builds the backward pass that gives the primals and the tangents of each tagged layer.
 
-    `vjp(tangents)` returns a dict for each layer tag. Its `inputs`, `outputs` and `params` are
-    tuples, as are `inputs_tangent`, `outputs_tangent` and `params_tangent`, which hold only what
-    passes through that layer.
+    Args:
+        function: a function that tags at least one loss.
+        params_index: the position of the parameters among its arguments.
+
+    Returns:
+        `f(func_args) -> (losses, vjp)`, which runs one forward pass. `vjp(tangents)` returns a dict
+        for each layer tag. Its `inputs`, `outputs` and `params` are tuples, as are
+        `inputs_tangent`, `outputs_tangent` and `params_tangent`, which hold only what passes
+        through that layer.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.register_squared_error_loss(x @ w, jnp.zeros((1, 1)))[0]
+        >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 2.0]])
+        >>> losses, vjp = kt.trace_estimator_vjp(kt.auto_register_tags(f, (w, x)))((w, x))
+        >>> (layer,) = vjp([(jnp.ones((1, 1)),)])
+        >>> print(*layer["inputs"], *layer["outputs_tangent"])
+        [[1. 2.]] [[1.]]
     """
     programs = _programs(function, layers=True)
 

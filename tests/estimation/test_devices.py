@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import kfac_tags as kt
 from tests.reference import assert_close, draw, gauss_newton, normal
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.eight_devices]
 KEY = jax.random.key(0)
 
 
@@ -63,6 +63,7 @@ def on_one_device():
     return steps(opt.step, params, opt.init(params, batch, key=KEY), batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_batch_and_parameters(kind):
     (params, batch), grid = problem(), mesh(kind, data=4, model=2)
@@ -80,6 +81,7 @@ def pooled(p, batch):
     return total / count + 0.01 * (p["w"] ** 2).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "options"), [(loss, {"micro_batch_size": 1}), (pooled, {})], ids=["own", "pooled"]
 )
@@ -91,6 +93,7 @@ def test_shard_map(function, options):
     assert_close(steps(jax.jit(step), *start, batch), on_one_device(), 1e-7)
 
 
+@pytest.mark.slow
 def test_pmap():
     params, batch = problem()
     opt = kt.Optimizer(loss, mode="exact", axis_name="data")
@@ -100,6 +103,7 @@ def test_pmap():
     assert_close(jax.tree.map(lambda a: np.asarray(a)[5], found), on_one_device(), 1e-7)
 
 
+@pytest.mark.slow
 def test_micro_batches_with_a_smaller_last_one():
     params, batch = problem()
     opt = kt.Optimizer(loss, mode="exact", micro_batch_size=6)

@@ -222,6 +222,7 @@ def batch_norm(p, x):
     return jnp.tanh((h - h.mean((0, 1))) / h.std((0, 1)) * p["b1"]) @ p["w2"] + p["b2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [mlp, attention, batch_norm])
 def test_sampled_converges_to_exact(model):
     params, x = draw(**SHAPES), normal(3, 2, 3)
@@ -257,6 +258,7 @@ def test_coupled_rows_do_not_share_a_pass(model):
     assert_close(exact(whole, params, x)[np.ix_(at, at)], expected)
 
 
+@pytest.mark.slow
 @given(decay=st.floats(0.1, 1), steps=st.integers(1, 4))
 def test_moving_average_has_no_bias(decay, steps):
     params, xs = draw(w=(3, 1)), normal(steps, 5, 3)

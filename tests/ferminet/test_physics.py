@@ -42,6 +42,7 @@ def test_local_energy_of_hydrogen_is_minus_one_half_everywhere():
     assert_close(jax.vmap(energy)(normal(10, 1, 3)), np.full(10, -0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_local_energy_equals_that_from_the_hessian():
     molecule, r = molecules.load("LiH", charge=2), np.asarray(normal(2, 3))

@@ -75,6 +75,7 @@ def test_fallback_is_reported_once_and_is_the_true_diagonal(name):
         exact(model, params, x, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [looped, batched_loop, kernel])
 def test_gradient_is_right_and_the_default_trains(function):
     params, x = draw(w=(3, 3)), normal(4, 3)

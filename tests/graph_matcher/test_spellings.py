@@ -88,6 +88,7 @@ def test_linear_layer_is_exact(spelling, wrap):
     assert_close(exact(model, params, x), true_curvature(plain, params, x))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(data=st.data(), widths=st.lists(st.integers(2, 4), min_size=2, max_size=4))
 def test_random_networks_in_random_spellings(data, widths):

@@ -12,19 +12,25 @@ from jax import lax
 
 import kfac_tags as kt
 from kfac_tags._base import devices
-from kfac_tags.blocks import factors
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.statistics import Curvature
-from kfac_tags.kernels import inverses, patches
+from kfac_tags.kernels import inverses, patches, products
 from tests.reference import assert_close, draw, normal, regression
 
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.fixture(params=["cpu", "default"])
+def each_platform(request, monkeypatch):
+    """Runs the CPU's kernels, and then the accelerators', on whatever device there is."""
+    chosen = lambda *args, **branches: branches[request.param](*args)
+    monkeypatch.setattr(lax, "platform_dependent", chosen)
+
+
 @pytest.mark.parametrize(("width", "groups"), [(1, 1), (7, 2), (520, 2), (1001, 1)])
 def test_symmetric_product_equals_the_full_one(width, groups):
     rows = normal(9, groups, width)
-    assert_close(jax.jit(factors.gram)(rows), np.einsum("rgi,rgj->gij", rows, rows))
+    assert_close(jax.jit(products.gram)(rows), np.einsum("rgi,rgj->gij", rows, rows))
 
 
 def definite(groups, width, seed=0):
@@ -32,11 +38,12 @@ def definite(groups, width, seed=0):
     return rows.mT @ rows
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_stacked_and_padded_inverses_equal_numpys():
     shapes = {"a": (2, 1, 5), "b": (1, 130, 129), "c": (1, 301, 7)}
     blocks = {k: (definite(g, m), 50 * definite(g, n, 1)) for k, (g, m, n) in shapes.items()}
     dampings = {"a": 0.1, "b": 30.0, "c": 2.0}
-    found = jax.jit(lambda c: damped_inverse(c, dampings.get))(Curvature(blocks, {})).blocks
+    found = jax.jit(lambda c: damped_inverse(c, dampings))(Curvature(blocks, {})).blocks
     for name, (a, b) in blocks.items():
         pi = np.sqrt(np.trace(a, 0, 1, 2) / a.shape[1] / (np.trace(b, 0, 1, 2) / b.shape[1]))
         pi, root = pi[:, None, None], dampings[name] ** 0.5
@@ -46,40 +53,35 @@ def test_stacked_and_padded_inverses_equal_numpys():
         assert_close(found[name][0] @ v @ found[name][1], left @ v @ right)
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_more_factors_than_one_stack_holds():
     every = [definite(1, 3, seed) for seed in range(35)]
     scales, ridges, gains = np.random.default_rng(0).uniform(0.5, 2, (3, 35))
-    found = jax.jit(lambda *a: inverses.invert(*a, devices.ONE))(every, scales, ridges, gains)
+    damping = inverses.Damping(scales, ridges, gains)
+    found = jax.jit(lambda *a: inverses.invert(*a, devices.ONE))(every, damping)
     for inverse, factor, scale, ridge, gain in zip(found, every, scales, ridges, gains):
         assert_close(inverse, gain * np.linalg.inv(scale * factor + ridge * np.eye(3)))
 
 
-def test_roots_on_the_cpu_and_on_accelerators_agree():
-    matrix = definite(2, 24)
-    expected = np.linalg.inv(np.linalg.cholesky(matrix)).mT
-    assert_close(inverses._root_by_columns(matrix), expected)
-    assert_close(inverses._root_by_library(matrix), expected)
+def invert_undamped(matrix):
+    one = np.ones(1, "f")
+    invert = lambda a: inverses.invert([a], inverses.Damping(one, 0 * one, one), devices.ONE)
+    return np.float64(jax.jit(invert)(np.float32(matrix)[None])[0][0])
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_ill_conditioned_inverse_stays_definite_in_float32():
     basis = np.linalg.qr(definite(1, 300)[0])[0]
     matrix = (basis * np.geomspace(1e-4, 10, 300)) @ basis.T
-    inverse = np.float64(
-        inverses._invert(
-            np.float32(np.pad(matrix, (0, 12)) + np.diag(np.arange(312) >= 300))[None],
-            np.zeros(1, "f"),
-        )
-    )
-    root = np.linalg.cholesky(matrix)
-    np.testing.assert_allclose(
-        np.linalg.eigvalsh(root.T @ inverse[0, :300, :300] @ root), 1, atol=0.05
-    )
+    inverse, root = invert_undamped(matrix), np.linalg.cholesky(matrix)
+    np.testing.assert_allclose(np.linalg.eigvalsh(root.T @ inverse @ root), 1, atol=0.05)
 
 
+@pytest.mark.usefixtures("each_platform")
 def test_failed_cholesky_recovers():
-    rows = np.float32(normal(1, 2, 40))
-    inverse = np.float64(inverses._invert(rows.mT @ rows / 2, np.zeros(1, "f")))[0]
-    assert 0 < np.linalg.eigvalsh(inverse).min() < np.linalg.eigvalsh(inverse).max() < 1e7
+    rows = np.float32(normal(2, 40))
+    values = np.linalg.eigvalsh(invert_undamped(rows.T @ rows / 2))
+    assert 0 < values.min() < values.max() < 1e7
 
 
 @given(
@@ -90,9 +92,10 @@ def test_failed_cholesky_recovers():
     padding=st.sampled_from(["SAME", "VALID"]),
     hidden=st.sampled_from(["examples", "positions"]),
     mapped=st.booleans(),
+    platform=st.sampled_from(["cpu", "cpu", "default"]),
 )
 def test_convolution_factor_equals_that_of_jaxs_patches(
-    space, stride, dilation, groups, padding, hidden, mapped
+    space, stride, dilation, groups, padding, hidden, mapped, platform
 ):
     window = (3, 2, 2)[: len(space)]
     x, params = normal(3, 4, *space), {"w": normal(2, 4 // groups, *window), "b": normal(2)}
@@ -114,6 +117,7 @@ def test_convolution_factor_equals_that_of_jaxs_patches(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(patches, "LEAST_ROWS", 0)
         patch.setattr(patches, "LEAST_SHARED_WIDTH", 0)
+        patch.setattr(lax, "platform_dependent", lambda *a, **of: of[platform](*a))
         operator = kt.kfac(loss, params, [x], mode="exact")
 
     # The layer is linear and its outputs are independent, so its block is the Hessian.
@@ -125,6 +129,7 @@ def test_convolution_factor_equals_that_of_jaxs_patches(
     assert_close(jax.jit(lambda o, v: o @ v)(operator, v), {"w": product, "b": 2 * change.sum(0)})
 
 
+@pytest.mark.cpu_compiler
 @pytest.mark.parametrize(("size", "groups"), [(7, 1), (3, 2)])
 def test_convolution_in_a_branch_is_right_and_has_its_features_last(size, groups):
     def model(p, x):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kfac_tags as kt
-from kfac_tags.blocks import factors
+from kfac_tags.kernels import reductions
 from tests.reference import normal, regression
 
 BLOCKS = {
@@ -26,6 +26,7 @@ def network(join, depth):
     return regression(model), [normal(4, 4, seed=i) for i in range(depth)], normal(8, 4)
 
 
+@pytest.mark.cpu_compiler
 @pytest.mark.parametrize("join", BLOCKS)
 def test_no_kernel_repeats_the_residual_stream(join):
     def most_operands(depth):
@@ -48,12 +49,13 @@ def test_a_layer_adds_no_constant():
         state = jax.eval_shape(lambda: opt.init(params, x, key=jax.random.key(0)))
         return jax.jit(opt.step).lower(params, state, x).as_text().count("dense<[")
 
-    assert constants(6) <= constants(2)
+    assert 0 < constants(6) <= constants(2)
 
 
+@pytest.mark.cpu_compiler
 def test_no_concatenation_grows_with_the_layers():
     vectors = [np.full(i % 3, i, np.float32) for i in range(1100)]
-    traced = jax.jit(factors.joined).trace(vectors)
+    traced = jax.jit(reductions.joined).trace(vectors)
     text = traced.lower().compile().as_text()
     assert max(line.count("%") for line in re.findall(r" concatenate\(.*?\)", text)) <= 32
-    np.testing.assert_array_equal(jax.jit(factors.joined)(vectors), np.concatenate(vectors))
+    np.testing.assert_array_equal(jax.jit(reductions.joined)(vectors), np.concatenate(vectors))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import pathlib
 import re
@@ -26,6 +27,7 @@ from tests.reference import assert_close, draw, normal
 
 ROOT = pathlib.Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
+RELEASED = json.loads((FORMAT_1 / "results.json").read_text())
 
 
 @functools.cache
@@ -34,6 +36,7 @@ def unbroken():
     return half, advance(*half)
 
 
+@pytest.mark.slow
 def test_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     half, whole = unbroken()
     save(tmp_path / "half", half)
@@ -42,30 +45,21 @@ def test_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, restore(tmp_path / "whole", start()), whole)
 
 
-def test_format_1_resumes_on_eight_devices():
+@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.eight_devices)])
+def test_format_1_resumes_as_it_did_when_it_was_released(count):
     """It was written on one device, under JAX 0.12."""
-    everywhere = NamedSharding(jax.make_mesh((8,), ("data",)), PartitionSpec())
+    everywhere = NamedSharding(jax.make_mesh((count,), ("data",)), PartitionSpec())
     params, state = restore(FORMAT_1 / "run", start(lambda a: jax.device_put(a, everywhere)))
     assert state.preconditioner.sums.format == 1
     assert state.preconditioner.steps == checkpointed.STEPS
-    assert all(np.any(a) for a in jax.tree.leaves((state.preconditioner, state.last_step)))
-    on_one = advance(*restore(FORMAT_1 / "run", start()))[0]
-    assert_close(advance(params, state)[0], on_one, 1e-3)
-    trained, first = (checkpointed.loss(p, checkpointed.batch(5)) for p in (params, start()[0]))
-    assert trained < first
+    for name, found in checkpointed.continuation(params, state).items():
+        assert_close(found, np.array(RELEASED[name]), 1e-3)
 
 
-def test_format_1_curvature_opens():
-    fresh, ids = checkpointed.curvatures(), checkpointed.batch(1)
-    loaded = restore(FORMAT_1 / "curvature", jax.tree.map(jax.numpy.zeros_like, fresh))
-    for name, use in {
-        "kfac": lambda op: op.to_dense(),
-        "ekfac": lambda op: op.trace(),
-        "laplace": lambda posterior: posterior.log_marginal_likelihood(),
-        "influence": lambda influence: influence.damping * influence.count,
-    }.items():
-        assert_close(use(loaded[name]), use(fresh[name]), 1e-4)
-    assert (loaded["influence"].self_influence([ids]) > 0).all()
+def test_format_1_curvature_gives_what_it_gave_when_it_was_released():
+    like = jax.tree.map(jax.numpy.zeros_like, checkpointed.curvatures())
+    for name, found in checkpointed.results(restore(FORMAT_1 / "curvature", like)).items():
+        assert_close(found, np.array(RELEASED[name]), 1e-4)
 
 
 def test_blocks_are_keyed_by_path_and_not_by_order():

@@ -1,5 +1,6 @@
 """Both optimizers with fixed settings, against the formulas."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,10 +108,10 @@ def test_no_decay_spares_a_parameter():
 
 @pytest.mark.parametrize("settings", [{}, FIXED])
 def test_step_is_traced_once_and_scans(settings):
-    traces = []
+    chex.clear_trace_counter()
 
+    @chex.assert_max_traces(n=1)
     def counted(p, x):
-        traces.append(1)
         return loss(p, x), {"mean": x.mean()}
 
     params, xs = problem()
@@ -125,7 +126,17 @@ def test_step_is_traced_once_and_scans(settings):
     (scanned, _), losses = jax.lax.scan(step, [params, opt.init(params, xs[0], key=KEY)], xs)
     assert_close(scanned, looped)
     assert_close(losses[0], loss(params, xs[0]))
-    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_donation_reuses_the_memory_and_changes_no_result(donate):
+    params, xs = problem()
+    constant = [lambda _, value=value: value for value in FIXED.values()]
+    expected = textbook(params, xs[:3], *constant)
+    opt = kt.Optimizer(loss, **FIXED, mode="exact", donate=donate)
+    given = jax.tree.map(jnp.copy, run(opt, params, xs[:2])[:2])
+    assert_close(joined(opt.step(*given, xs[2])[0]), expected)
+    assert {leaf.is_deleted() for leaf in jax.tree.leaves(given) if leaf.ndim} == {donate}
 
 
 @pytest.mark.parametrize("settings", [{}, FIXED])

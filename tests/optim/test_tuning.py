@@ -39,6 +39,7 @@ def test_defaults_train_at_any_scale(problem, batch_size):
         assert not skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fixed",
     [
@@ -53,8 +54,19 @@ def test_any_setting_can_be_fixed(fixed):
     params, loss, data = models.autoencoder()
     trained, stats = models.train(kt.Optimizer(loss, **fixed), params, data, 16, 300)
     assert loss(trained, data) < loss(params, data) / 20
-    for name, value in fixed.items():
-        np.testing.assert_allclose(getattr(stats, name), value, rtol=1e-6)
+    for name in fixed.keys() - {"learning_rate"}:
+        np.testing.assert_allclose(getattr(stats, name), fixed[name], rtol=1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+def test_fixed_learning_rate_scales_the_step_while_the_rest_is_tuned():
+    """One number has the curvature `2 mean(x²)`, which is also its first damping."""
+    x, w = normal(16, 1), jnp.ones((1, 1))
+    loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
+    opt, curvature = kt.Optimizer(loss, learning_rate=0.01), 2 * np.mean(x**2)
+    moved, _, stats = opt.step(w, opt.init(w, x, key=jax.random.key(0)), x)
+    assert_close(stats.damping, curvature)
+    assert_close(w - moved, 0.01 * curvature * w / (2 * curvature**0.5) ** 2)
 
 
 def least_squares(noise):
@@ -64,6 +76,7 @@ def least_squares(noise):
     return {"w": jnp.zeros(5), "b": jnp.zeros(())}, loss, (x, y), np.append(x, np.ones((256, 1)), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("penalty", ["none", "untagged", "weight_decay"])
 def test_full_batch_converges_to_the_closed_form(penalty):
@@ -78,12 +91,14 @@ def test_full_batch_converges_to_the_closed_form(penalty):
     assert_close(np.append(trained["w"], trained["b"]), best, 1e-5)
 
 
+@pytest.mark.slow
 def test_noisy_batches_settle_near_the_optimum():
     params, loss, data, x = least_squares(30.0)
     trained, _ = models.train(kt.Optimizer(loss), params, data, 16, 2000)
     assert loss(trained, data) < 1.05 * np.linalg.lstsq(x, data[1])[1][0] / 256
 
 
+@pytest.mark.slow
 def test_loss_may_be_negative():
     x = normal(256, 3)
     y = jnp.sin(x[:, 0]) + 0.01 * normal(256, seed=4)
@@ -109,7 +124,7 @@ def test_loss_may_be_negative():
 
 
 @pytest.mark.usefixtures("x64")
-def test_step_minimises_the_exact_quadratic_model_along_its_direction():
+def test_step_minimises_the_exact_quadratic_approximation_along_its_direction():
     """Close to a minimum of a noisy fit, where no bound applies."""
     params, x = draw(w=(3, 2), v=(2, 2)), normal(64, 3)
     model = lambda p: jnp.tanh(x @ p["w"]) @ p["v"]
@@ -126,6 +141,7 @@ def test_step_minimises_the_exact_quadratic_model_along_its_direction():
     assert_close(-gradient @ step, step @ curvature @ step, 1e-8)
 
 
+@pytest.mark.slow
 def test_default_trains_through_a_kernel_that_jax_cannot_see_into():
     def on_host(f, like, *args):
         return jax.pure_callback(f, jax.ShapeDtypeStruct(like.shape, like.dtype), *args)

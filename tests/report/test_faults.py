@@ -55,8 +55,9 @@ def test_transformation_gives_zeros_and_keeps_its_state():
     params, x, loss = draw(z=(3, 4), a=(4, 2)), normal(5, 3), network(lambda h: h)
     tx = kt.scale_by_kfac(loss, x, damping=0.1, key=jax.random.key(0), curvature_period=2)
     state = tx.init(params)
-    for _ in range(2):  # a step with new factors, and one without
-        for grads, batch in ((params, 1e25 * x), (jax.tree.map(jnp.log, params), x)):
+    bad_factors, bad_gradient = (params, 1e25 * x), (jax.tree.map(jnp.log, params), x)
+    for faults in ([bad_factors, bad_gradient], [bad_gradient]):  # with new factors, and without
+        for grads, batch in faults:
             updates, same = tx.update(grads, state, params, batch=batch)
             jax.tree.map(np.testing.assert_array_equal, same, state)
             assert not any(np.any(a) for a in updates.values())

@@ -43,16 +43,16 @@ def test_totals_equal_a_count_by_hand():
     assert report.costs.gradient_flops == 3 * 3 * product
     assert report.costs.step_flops == 3 * (6 * product + 2 * 2 * 4**3)
     assert report.costs.largest_array.size == 3 * 10 * 4
-    opt = kt.Optimizer(scanned, learning_rate=0.1)
+    opt = kt.Optimizer(scanned)
     held = sum(a.nbytes for a in jax.tree.leaves(opt.init(params, x, key=jax.random.key(0))))
     assert 0 <= held - report.costs.state_bytes < 64
 
 
 def test_plot_joins_the_layers_in_order(tmp_path):
     report = kt.explain(loss, draw(**SHAPES), jnp.arange(4))
-    boxes = drawing._boxes(report._model)
+    boxes = drawing._boxes(report._analysis)
     arrows = {
-        (boxes[a][1][0], boxes[b][1][0]) for a, b in drawing.edges(report._model, list(boxes))
+        (boxes[a][1][0], boxes[b][1][0]) for a, b in drawing.edges(report._analysis, list(boxes))
     }
     last = "SquaredError loss"
     assert arrows == {

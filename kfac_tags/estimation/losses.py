@@ -1,0 +1,179 @@
+"""Finds the tagged losses of a function, in a chain of passes that each return a new program."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from kfac_tags._base import paths
+from kfac_tags._base.errors import NoLossError, describe
+from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.graph_matcher import matching
+from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
+from kfac_tags.tracer import graph as graphs
+from kfac_tags.tracer.dataflow import is_float, prune
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.tracing import Traced, trace
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A loss function as a graph, whose inputs are the leaves of the parameters and the batch.
+
+    Attributes:
+        traced: the function as the user wrote it.
+        original: the graph of `traced`, which gives the loss and the gradient.
+        graph: the graph whose derivatives give the curvature. It is `original`, unless a custom
+            derivative had to be opened.
+        source: what `graph` was built from.
+        names: the `keystr` of each leaf of the parameters.
+        trained: the numbers of the leaves that are trained.
+    """
+
+    traced: Traced
+    original: Graph
+    graph: Graph
+    source: Traced
+    names: tuple[str, ...]
+    trained: tuple[int, ...]
+
+    @property
+    def from_rule(self) -> bool:
+        """Whether the losses are tagged in a `custom_jvp` rule, as FermiNet's are."""
+        return self.source is not self.traced
+
+    @property
+    def params(self) -> dict[int, Var]:
+        """The input of `graph` for each trained leaf."""
+        return {i: self.graph.inputs[i] for i in self.trained}
+
+    @functools.cached_property
+    def tags(self) -> list[Node]:
+        """The loss tags that count, in program order."""
+        return loss_tags(self.graph)
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        batch = self.graph.inputs[len(self.names) :]
+        return Facts(self.graph, self.params.values(), batch, loss_inputs(self.tags))
+
+
+def find_losses(loss: LossFunction, params: Any, batch: Any, options: Options) -> Program:
+    """The program of `loss` in which each tag and each layer can be reached. It may have no tag."""
+    program = _as_written(loss, params, batch, options)
+    program = _with_derivative_rules(program, (params, batch), options)
+    program = _with_calls_opened(program)
+    for tag in program.tags:
+        graphs.check_visible(tag)
+    return program
+
+
+def _as_written(loss: LossFunction, params: Any, batch: Any, options: Options) -> Program:
+    named = jax.tree.leaves_with_path(params)
+    names = [jax.tree_util.keystr(path) for path, _ in named]
+    _check_real(loss, names, [leaf for _, leaf in named])
+    traced = trace(loss, (params, batch), options.axis_name)
+    _check_result(loss, traced.result, options.has_aux)
+    graph, frozen = traced.graph(), paths.select("frozen", options.frozen, params)
+    leaves = enumerate(graph.inputs[: len(names)])
+    trained = tuple(i for i, var in leaves if is_float(var) and var.size and i not in frozen)
+    return Program(traced, graph, graph, traced, tuple(names), trained)
+
+
+def _with_derivative_rules(program: Program, args: tuple[Any, Any], options: Options) -> Program:
+    """Puts `custom_jvp` rules in the place of their functions, if that uncovers more loss tags."""
+    calls = [node for node in program.graph.walk() if node.name == "custom_jvp_call"]
+    if not any(not program.tags or matching.takes_weights(n, program.facts) for n in calls):
+        return program
+
+    def primal(params: Any, batch: Any) -> Any:
+        leaves = jax.tree.leaves((params, batch))
+
+        def scalar(chosen: dict[int, Any]) -> Any:
+            operands = [chosen.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return core.jaxpr_as_fun(program.traced.jaxpr)(*operands)[0]
+
+        chosen = {i: leaves[i] for i in program.trained}
+        return jax.jvp(scalar, (chosen,), (jax.tree.map(jnp.zeros_like, chosen),))[0]
+
+    source = trace(primal, args, options.axis_name)
+    graph = source.graph()
+    if not _places(graph) - _places(program.graph):
+        return program
+    return dataclasses.replace(program, graph=_pruned(graph), source=source)
+
+
+def _with_calls_opened(program: Program) -> Program:
+    """Puts bodies in the place of the calls with custom derivatives that hide a loss or a layer."""
+    if not any(map(_hides_in(program), graphs.custom_calls(program.graph))):
+        return program
+    graph = _pruned(program.source.graph()) if program.from_rule else program.source.graph()
+    opened = dataclasses.replace(program, graph=graph)
+    while graphs.open_calls(graph, _hides_in(opened)):
+        opened = dataclasses.replace(program, graph=_pruned(graph))
+    return opened
+
+
+def _hides_in(program: Program) -> Callable[[Node], bool]:
+    """Tells whether a call in `program` holds a loss tag or a layer."""
+    facts, is_tag = program.facts, set(program.tags).__contains__
+    return lambda call: matching.hides_layers(call, facts) or graphs.holds(call, is_tag)
+
+
+def _pruned(graph: Graph) -> Graph:
+    """Cuts a new `graph` down to its tags, and to its scalar if that gives a loss its weight."""
+    graph.outputs = graph.outputs[:1] if any(map(is_inferred, loss_tags(graph))) else []
+    prune(graph)
+    return graph
+
+
+def _places(graph: Graph) -> set[tuple[Any, ...]]:
+    tags = filter(graphs.is_loss_tag, graph.walk())
+    return {(type(tag.params["family"]), tag.params["roles"], tag.line) for tag in tags}
+
+
+def _check_real(loss: LossFunction, names: list[str], leaves: list[Any]) -> None:
+    for name, leaf in zip(names, leaves):
+        if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
+            raise TypeError(
+                f"The parameter params{name} of {describe(loss)} is complex, which is not "
+                "supported. Store its real and imaginary parts as two real arrays."
+            )
+
+
+def _check_result(loss: LossFunction, result: Any, has_aux: bool) -> None:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError(
+            f"With has_aux=True, {describe(loss)} must return a pair (loss, aux). "
+            "Return one, or leave out has_aux."
+        )
+    scalar = result[0] if has_aux else result
+    if not isinstance(scalar, jax.ShapeDtypeStruct):
+        remedy = "Pass has_aux=True." if is_pair and not has_aux else "Return one number."
+        raise TypeError(
+            f"{describe(loss)} returns a {type(scalar).__name__}, not a scalar. {remedy}"
+        )
+    if scalar.shape or not jnp.issubdtype(scalar.dtype, jnp.floating):
+        raise ValueError(
+            f"{describe(loss)} returns {scalar.dtype} values of shape {scalar.shape}, not a real "
+            "scalar. Reduce them, for example with `.mean()`."
+        )
+
+
+def no_loss_error(loss: LossFunction, graph: Graph) -> NoLossError:
+    """The error for a `loss` in whose `graph` the search found nothing."""
+    if any(map(graphs.is_loss_tag, graph.walk())):
+        return NoLossError(
+            f"No tagged loss in {describe(loss)} reaches the scalar that it returns, so its "
+            "curvature is undefined. Compute the scalar from the values of a tagged loss."
+        )
+    return NoLossError(
+        f"{describe(loss)} calls no tagged loss, so its curvature is undefined. Use a loss of "
+        "kfac_tags, such as `kfac_tags.softmax_cross_entropy` in place of optax's, or "
+        "`kfac_tags.squared_error(prediction, target)` in place of `(prediction - target) ** 2`."
+    )

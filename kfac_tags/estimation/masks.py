@@ -1,0 +1,46 @@
+"""Which rows of a layer count towards its input factor."""
+
+from collections.abc import Hashable, Mapping
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags.estimation import rows
+from kfac_tags.estimation.forward import Forward
+from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts
+from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.tags import kinds
+
+Masks = dict[Use, Array]  # [row, group]
+
+
+def counted_rows(forward: Forward, reached: Mapping[Use, Array]) -> Masks:
+    """The rows that a cotangent has `reached`, or with `keep_zero_rows` all that were computed.
+
+    Layers with one input get one mask, so the compiler computes their input factor once.
+    """
+    if forward.analysis.options.keep_zero_rows:
+        return {use: _computed(forward, use, mask) for use, mask in reached.items()}
+    facts = forward.analysis.match.facts
+    keys = {use: (_input_key(facts, use), mask.shape) for use, mask in reached.items()}
+    shared: dict[Hashable, Array] = {}
+    for use, key in keys.items():
+        shared[key] = shared[key] | reached[use] if key in shared else reached[use]
+    return {use: shared[key] for use, key in keys.items()}
+
+
+def _input_key(facts: Facts, use: Use) -> Hashable:
+    """Equal for layers that have the same input rows."""
+    assert use.x is not None
+    signature = kinds.input_signature(use.kind)
+    return facts.origin(use.x, COPIES | RESHAPES if signature is None else COPIES)[0], signature
+
+
+def _computed(forward: Forward, use: Use, like: Array) -> Array:
+    """The rows of `use` that lie in a branch that was taken."""
+    active = use.y.graph.active
+    if active is None:
+        return jnp.ones_like(like)
+    taken = forward.values[active]
+    taken = lax.broadcast_in_dim(taken, use.y.stacked_shape, range(taken.ndim))
+    return rows.outputs(use, taken).any(-1)

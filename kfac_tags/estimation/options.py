@@ -1,0 +1,46 @@
+"""The options that decide how the curvature of a loss is estimated."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from kfac_tags._base import paths
+from kfac_tags._base.devices import AxisName
+from kfac_tags._base.errors import check_choice, check_count, here
+
+LossFunction = Callable[[Any, Any], Any]  # of the parameters and a batch
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments that every function which takes a loss accepts."""
+
+    mode: str = "sampled"
+    sharing: str = "expand"
+    has_aux: bool = False
+    strict: bool = False
+    frozen: paths.Paths = ()
+    diagonal: paths.Paths = ()
+    keep_zero_rows: bool = False
+    max_factor_size: int = 4096
+    axis_name: AxisName = None
+    micro_batch_size: int | None = None
+    unsplit: paths.Paths = ()
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, ("sampled", "exact", "empirical"))
+        check_choice("sharing", self.sharing, ("expand", "reduce"))
+        check_count("max_factor_size", self.max_factor_size)
+        if self.micro_batch_size is not None:
+            check_count("micro_batch_size", self.micro_batch_size)
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Options":
+        for name in options:
+            known = [field.name for field in dataclasses.fields(cls)]
+            if name not in known:
+                raise TypeError(
+                    f"The keyword {name!r} ({here()}) is not known. Beside those in the "
+                    f"signature, these options are known: {', '.join(known)}."
+                )
+        return cls(**options)

@@ -1,0 +1,50 @@
+"""Sums of outer products over the rows of a layer."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
+PRECISION = lax.Precision.HIGHEST
+_STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
+
+matmul = functools.partial(jnp.matmul, precision=PRECISION)
+einsum = functools.partial(jnp.einsum, precision=PRECISION)
+
+
+def outer_sum(left: Array, right: Array) -> Array:
+    """[row, group, i] and [row, group, j] -> [group, i, j]."""
+    if left.shape[1] == 1:
+        return einsum("ri,rj->ij", left[:, 0], right[:, 0])[None]
+    return einsum("rgi,rgj->gij", left, right)
+
+
+def gram(rows: Array) -> Array:
+    """`outer_sum(rows, rows)`. A CPU skips most of the lower half of a wide one."""
+    strips = min(round(rows.shape[-1] / _STRIP), 8)
+    if strips < 2:
+        return outer_sum(rows, rows)
+    return lax.platform_dependent(
+        rows, cpu=functools.partial(_by_strips, count=strips), default=lambda a: outer_sum(a, a)
+    )
+
+
+def _by_strips(rows: Array, count: int) -> Array:
+    n = rows.shape[-1]
+    edges = [16 * round(i * n / count / 16) for i in range(count)] + [n]
+    return mirrored(
+        [outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)]
+    )
+
+
+def mirrored(upper: Sequence[Array]) -> Array:
+    """The symmetric matrix whose strips, from the diagonal to the right, are `upper`."""
+    edges = list(itertools.accumulate((strip.shape[-2] for strip in upper), initial=0))
+    full = []
+    for i, (a, b) in enumerate(itertools.pairwise(edges)):
+        left = [strip[..., a - at : b - at].mT for strip, at in zip(upper[:i], edges)]
+        full.append(jnp.concatenate([*left, upper[i]], axis=-1))
+    return jnp.concatenate(full, axis=-2)

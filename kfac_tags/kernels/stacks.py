@@ -1,0 +1,41 @@
+"""One batched call for all the blocks that have the same shape."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base.devices import ONE, Devices
+from kfac_tags.kernels.reductions import joined
+
+Operands = tuple[Array, ...]  # those of one block; each has the block's groups as its leading axis
+_MOST_ELEMENTS = 2**27  # of a stack on each device, which bounds the memory that a call takes
+
+
+def map_stacked(
+    function: Callable[..., Array], blocks: Sequence[Operands], devices: Devices = ONE
+) -> list[Array]:
+    """`function(*operands)` for each of `blocks`, where `function` treats each group by itself.
+
+    Each of `devices` takes an equal part of each stack.
+    """
+    results: dict[int, Array] = {}
+    for members in _stacks(blocks, devices.count * _MOST_ELEMENTS):
+        stacks = [joined(arrays) for arrays in zip(*(blocks[i] for i in members))]
+        edges = list(itertools.accumulate((len(blocks[i][0]) for i in members), initial=0))
+        if idle := -edges[-1] % devices.count:
+            stacks = [jnp.concatenate([a, jnp.repeat(a[:1], idle, 0)]) for a in stacks]
+        found = devices.divide(function, *stacks)
+        results.update({i: found[a:b] for i, (a, b) in zip(members, itertools.pairwise(edges))})
+    return [results[i] for i in range(len(blocks))]
+
+
+def _stacks(blocks: Sequence[Operands], most_elements: int) -> Iterator[list[int]]:
+    alike = collections.defaultdict(list)
+    for i, operands in enumerate(blocks):
+        alike[tuple(a.shape[1:] for a in operands)].append(i)
+    for members in alike.values():
+        step = max(most_elements // max(blocks[i][0].size for i in members), 1)
+        yield from (members[i : i + step] for i in range(0, len(members), step))

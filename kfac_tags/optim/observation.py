@@ -1,0 +1,131 @@
+"""The first part of a step: the loss, its gradient and the factors, from one forward pass."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks.statistics import EstimatorState
+from kfac_tags.estimation.batches import Index, SplitBatch, Totals
+from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.kernels.reductions import dot, total
+from kfac_tags.optim import quadratic
+from kfac_tags.optim.settings import Due, when
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """The loss on one batch, plus `weight_decay / 2 * |leaf|²` for the leaves that have one."""
+
+    batch: SplitBatch
+    weight_decay: Mapping[int, Any]
+
+    @functools.cached_property
+    def params(self) -> Leaves:
+        """The trained leaves, in the dtype of the curvature."""
+        return {i: a.astype(self.batch.analysis.layout.dtype) for i, a in self.batch.params.items()}
+
+    def penalty_form(self, vectors: Sequence[Leaves]) -> Array:
+        """`VᵀWV`, for the Hessian `W` of the weight decay."""
+        roots = [{i: jnp.sqrt(w) * v[i] for i, w in self.weight_decay.items()} for v in vectors]
+        return quadratic.inner_products(roots).astype(self.batch.analysis.layout.dtype)
+
+
+class Request(NamedTuple):
+    """What a rule wants added to its running `sums` at one `step`, if that is `due`."""
+
+    sums: EstimatorState
+    decay: float
+    key: Array  # raw key data
+    step: Array
+    due: Due
+    measure: Callable[[Forward, Array], EstimatorState]  # of a part of the batch and a key
+
+
+class Evaluation(NamedTuple):
+    """The objective at the parameters before the step."""
+
+    gradient: Leaves
+    loss: Array | None = None  # an optax transformation is given only the gradient
+    excess: Array | None = None  # how far the loss could still fall, if the step tunes itself
+
+
+class Observation(NamedTuple):
+    """All that a step learns from its batch."""
+
+    batch: SplitBatch  # through which a rule can read the layers' rows
+    evaluation: Evaluation
+    aux: chex.ArrayTree | None
+    sums: EstimatorState  # the request's, with this batch if that was due and it is healthy
+    healthy: Array  # whether all is finite, and the state has a known format
+
+
+def observe(objective: Objective, request: Request, with_excess: bool) -> Observation:
+    """Evaluates `objective`, and measures the factors in the same forward pass."""
+    batch = objective.batch
+
+    def evaluate(forward: Forward) -> Totals[Evaluation, None]:
+        (loss, aux, grads), dtype = forward.value_and_grad(), batch.analysis.layout.dtype
+        grads = {i: a.astype(dtype) for i, a in grads.items()}
+        grads |= {i: grads[i] + w * objective.params[i] for i, w in objective.weight_decay.items()}
+        excess = quadratic.excess(forward, loss).astype(dtype) if with_excess else None
+        return Totals(Evaluation(grads, loss, excess), None, aux)
+
+    if batch.kept is not None:
+        # Outside the branches, the gradient is compiled once.
+        evaluation, _, aux = batch.reduce(lambda forward, _: evaluate(forward))
+        return observe_factors(batch, request, evaluation, aux)
+
+    # Micro-batches keep no forward pass, so each gives its gradient and its factors together.
+    def both(forward: Forward, part: Index) -> Totals[Evaluation, EstimatorState]:
+        evaluation, _, aux = evaluate(forward)
+        return Totals(evaluation, _measure(batch, request, forward, part), aux)
+
+    def with_factors() -> tuple[Any, ...]:
+        evaluation, new, aux = batch.reduce(both)
+        return evaluation, aux, *_added(batch, request, new, _is_healthy(evaluation, request))
+
+    def without_factors() -> tuple[Any, ...]:
+        evaluation, _, aux = batch.reduce(lambda forward, _: evaluate(forward))
+        return evaluation, aux, request.sums, _is_healthy(evaluation, request)
+
+    return Observation(batch, *when(request.due, with_factors, without_factors))
+
+
+def observe_factors(
+    batch: SplitBatch, request: Request, evaluation: Evaluation, aux: Any = None
+) -> Observation:
+    """Measures the factors of a batch whose `evaluation` is known."""
+    healthy = _is_healthy(evaluation, request)
+
+    def add() -> tuple[EstimatorState, Array]:
+        new = batch.sum(functools.partial(_measure, batch, request))
+        return _added(batch, request, new, healthy)
+
+    sums, healthy = when(request.due, add, lambda: (request.sums, healthy))
+    return Observation(batch, evaluation, aux, sums, healthy)
+
+
+def _is_healthy(evaluation: Evaluation, request: Request) -> Array:
+    gradient, loss, _ = evaluation
+    finite = jnp.isfinite(total([0 if loss is None else loss, dot(gradient, gradient)]))
+    return finite & formats.is_usable(request.sums)
+
+
+def _measure(batch: SplitBatch, request: Request, forward: Forward, part: Index) -> EstimatorState:
+    key = jax.random.wrap_key_data(request.key, impl="threefry2x32")
+    return request.measure(forward, jax.random.fold_in(key, request.step * batch.count + part))
+
+
+def _added(
+    batch: SplitBatch, request: Request, new: EstimatorState, healthy: Array
+) -> tuple[EstimatorState, Array]:
+    healthy &= statistics.is_finite(new)
+    sums = statistics.accumulate(request.sums, new, request.decay, healthy)
+    return batch.devices.replicate(sums), healthy

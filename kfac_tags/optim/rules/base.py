@@ -1,0 +1,81 @@
+"""What an update rule is. `Optimizer` and `scale_by_kfac` run the same rules."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from jax import Array
+
+from kfac_tags._base.errors import check_count, check_number
+from kfac_tags.blocks.statistics import EstimatorState
+from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.forward import Leaves
+from kfac_tags.optim.observation import Observation, Request
+from kfac_tags.optim.settings import Due
+
+
+class RuleState(Protocol):
+    """The fields that the state of every rule has."""
+
+    @property
+    def steps(self) -> Array:
+        """The steps that were not skipped."""
+
+    @property
+    def sums(self) -> EstimatorState:
+        """The running sums of the factors, and the state's format."""
+
+
+class RefreshDue(NamedTuple):
+    """Whether a step updates the factors, and whether it inverts them again."""
+
+    factors: Due = False
+    inverses: Due = False
+
+
+State = TypeVar("State", bound=RuleState)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule(abc.ABC, Generic[State]):
+    """Turns gradients into directions. A step calls `due`, `request`, `refresh` and `apply`.
+
+    After an observation that is not healthy, a rule leaves its state as it was.
+    """
+
+    curvature_period: int | None
+    inverse_period: int | None
+    decay: float
+
+    def __post_init__(self) -> None:
+        for name in ("curvature_period", "inverse_period"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
+
+    @abc.abstractmethod
+    def init(self, analysis: Analysis, key: Array) -> State:
+        """The state before the first step."""
+
+    @abc.abstractmethod
+    def due(self, count: Array, early: Due = False) -> RefreshDue:
+        """What step `count` refreshes. `early` cuts the inverses' default period short."""
+
+    @abc.abstractmethod
+    def request(self, state: State, due: RefreshDue) -> Request:
+        """What the step is to measure on its batch."""
+
+    @abc.abstractmethod
+    def refresh(
+        self, state: State, observed: Observation, dampings: Mapping[str, Array], due: RefreshDue
+    ) -> State:
+        """Takes in the observed sums, renews the inverses if that is `due`, and counts the step.
+
+        Args:
+            dampings: by the name of each block and diagonal.
+        """
+
+    @abc.abstractmethod
+    def apply(self, state: State, observed: Observation, gradient: Leaves) -> tuple[Leaves, State]:
+        """The preconditioned `gradient`, which keeps its sign, and the next state."""

@@ -1,0 +1,202 @@
+"""How far a step goes: its damping, step size and momentum, as set or as tuned on the batch."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags._base.numerics import ratio
+from kfac_tags.blocks import statistics
+from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.kernels.reductions import dot
+from kfac_tags.optim import quadratic, tuning
+from kfac_tags.optim.observation import Objective, Observation
+from kfac_tags.optim.settings import Due, Settings, value_at, when
+from kfac_tags.optim.tuning import Quadratic, TuningState
+
+
+class TuningDue(NamedTuple):
+    """Whether a step measures its quadratic approximation, and whether it adapts the damping."""
+
+    measurement: Due = False
+    damping: Due = False
+
+
+class Context(NamedTuple):
+    """What stays the same from a step's observation to its end."""
+
+    objective: Objective
+    observed: Observation
+    settings: Settings
+    steps: Array  # those before this one
+    due: TuningDue
+
+    def value(self, name: str) -> Array | None:
+        """This step's value of a setting, or None if it has none."""
+        setting, dtype = getattr(self.settings, name), self.objective.batch.analysis.layout.dtype
+        return None if setting is None else value_at(setting, self.steps, dtype)
+
+
+class Damping(NamedTuple):
+    """The damping of a step."""
+
+    value: Array
+    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
+
+
+class Move(NamedTuple):
+    """The step `δ = rate * Δ + momentum * δ_last`, and the parameters at its end."""
+
+    step: Leaves
+    params: Leaves
+    rate: Array  # as set or tuned, before the norm constraint
+    momentum: Array
+    numbers: list[Array]  # if these are finite, so is the step
+
+
+def due(settings: Settings, tuned: TuningState, count: Array) -> TuningDue:
+    """What step `count` has to tune."""
+    return TuningDue(
+        tuning.needs_measurement(tuned, count) if settings.averages else settings.tunes,
+        settings.damping is None and tuning.ends_period(tuned, count),
+    )
+
+
+def choose_damping(
+    context: Context, tuned: TuningState, last: Leaves
+) -> tuple[Damping, TuningState]:
+    """Takes in the new batch, and keeps a self-tuned damping in range of the curvature."""
+    objective, (gradient, _, excess) = context.objective, context.observed.evaluation
+    analysis = objective.batch.analysis
+    if excess is not None:
+        tuned = tuning.observe(tuned, context.steps, dot(gradient, last), excess)
+    ridge = value = context.value("damping")
+    if value is None or ridge is None:
+        elements = sum(a.size for a in objective.params.values())
+        mean = statistics.total_trace(statistics.estimate(context.observed.sums)) / elements
+        tuned = tuning.bound_damping(tuned, mean, analysis.width_per_row)
+        value = jnp.where(tuned.damping > 0, tuned.damping, 1)
+        ridge = value + tuned.untagged
+    decays, weights = objective.weight_decay, analysis.layout.weights
+    return Damping(value, {name: ridge + decays.get(i, 0) for name, i in weights.items()}), tuned
+
+
+def average_gradient(context: Context, tuned: TuningState, old: Leaves) -> tuple[Leaves, Leaves]:
+    """The gradient that the step follows, and the new average. That is empty if none is kept."""
+    gradient = context.observed.evaluation.gradient
+    if not context.settings.averages:
+        return gradient, {}
+    keep, ahead = tuning.averaging(tuned, context.steps)
+    average = {i: keep * old[i] + (1 - keep) * g for i, g in gradient.items()}
+    return {i: average[i] + ahead * g for i, g in gradient.items()}, average
+
+
+def choose_move(
+    context: Context,
+    tuned: TuningState,
+    damping: Array,
+    gradient: Leaves,
+    direction: Leaves,
+    last: Leaves,
+) -> tuple[Move, TuningState]:
+    """The step along `direction`, which is `Δ = -P⁻¹ gradient`, and along the `last` step."""
+    size = -dot(gradient, direction)  # ΔᵀPΔ
+    rate, momentum = context.value("rate"), context.value("momentum")
+    if not context.settings.tunes:
+        assert rate is not None and momentum is not None
+        return _move(context, direction, last, size, rate, momentum)[0], tuned
+
+    approximation, tuned = _approximate(context, tuned, [direction, last], size, damping)
+    best_rate, momentum = _best_multiples(context, tuned, approximation, size)
+    move, multiples = _move(context, direction, last, size, best_rate, momentum)
+    tuned = tuning.record(tuned, approximation, multiples, size)
+    if context.due.damping is not False:
+        predicted = approximation.change(multiples)
+        tuned = _adapt_damping(context, tuned, predicted, move.params)
+    return move._replace(rate=best_rate if rate is None else rate), tuned
+
+
+def _move(
+    context: Context, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
+) -> tuple[Move, Array]:
+    """The move under the norm constraint, and the multiples of the two directions in it."""
+    objective, used, constraint = context.objective, rate, context.value("norm_constraint")
+    if constraint is not None:
+        used = jnp.minimum(rate, jnp.sqrt(ratio(constraint, size, jnp.inf)))
+    step = {i: used * direction[i] + momentum * last[i] for i in last}
+    params = {
+        i: (objective.params[i] + step[i]).astype(a.dtype)
+        for i, a in objective.batch.params.items()
+    }
+    return Move(step, params, rate, momentum, [size, used, momentum]), jnp.stack([used, momentum])
+
+
+def _approximate(
+    context: Context, tuned: TuningState, directions: list[Leaves], size: Array, damping: Array
+) -> tuple[Quadratic, TuningState]:
+    """The quadratic approximation of the objective in the plane of the two `directions`."""
+    objective, lengths = context.objective, quadratic.inner_products(directions)
+
+    def curvatures(forward: Forward) -> tuple[Array, Array]:
+        return quadratic.gauss_newton(forward, directions), quadratic.untagged(forward, directions)
+
+    def estimated() -> tuple[Array, Array]:
+        corner = jnp.zeros_like(lengths).at[0, 0]
+        return corner.set(tuned.stiffness * size), corner.set(tuned.untagged * lengths[0, 0])
+
+    measured = context.due.measurement
+    tagged, untagged = when(measured, lambda: objective.batch.mean(curvatures), estimated)
+    slopes = jnp.stack([dot(context.observed.evaluation.gradient, d) for d in directions])
+    other = untagged + objective.penalty_form(directions)
+    approximation = Quadratic(slopes, tagged, other, lengths, damping, jnp.asarray(measured))
+    return approximation, tuned._replace(untagged=ratio(untagged[0, 0], lengths[0, 0]))
+
+
+def _best_multiples(
+    context: Context, tuned: TuningState, approximation: Quadratic, size: Array
+) -> tuple[Array, Array]:
+    """The step size and the momentum that minimise `approximation` within the trust region."""
+    rate, momentum = context.value("rate"), context.value("momentum")
+    step = tuning.minimise(tuned, approximation, rate, momentum)
+    if rate is not None and context.settings.damping is not None:
+        return step[0], step[1]
+    slopes, _, other, lengths, damping, _ = approximation
+    averaged = size - other[0, 0] - damping * lengths[0, 0]
+    # A fixed momentum adds up the new part of many steps, so that part gets less room.
+    bounded = step if momentum is None else step.at[1].set(0) / jnp.sqrt(1 - momentum**2)
+    norm = _parameter_norm(context.objective)
+    factor = tuning.shrinkage(tuned, context.steps, approximation, bounded, averaged, norm)
+    if rate is not None:
+        best = ratio(-slopes @ bounded, bounded @ approximation.curvature @ bounded, 1)
+        factor = jnp.clip(best, 0, factor)
+    return factor * step[0], step[1] * (factor if momentum is None else 1)
+
+
+def _parameter_norm(objective: Objective) -> Array:
+    """The norm that bounds a step's length. An affine model needs no bound."""
+    analysis, params = objective.batch.analysis, objective.params
+    # Weights that start near zero may move as if they had half the usual initial size.
+    usual = sum(block.source.shape[0] * block.source.shape[2] for block in analysis.layout.blocks)
+    norm = jnp.sqrt(jnp.maximum(dot(params, params), max(usual, 1) / 4))
+    return jnp.full_like(norm, jnp.inf) if analysis.is_affine else norm
+
+
+def _adapt_damping(
+    context: Context, tuned: TuningState, predicted: Array, moved: Leaves
+) -> TuningState:
+    """Compares the `predicted` change of the objective with its change at `moved`."""
+    objective, count, loss = context.objective, context.steps, context.observed.evaluation.loss
+    assert loss is not None
+    loss = loss.astype(objective.batch.analysis.loss_dtype)
+
+    def adapt() -> Array:
+        change = objective.batch.loss(moved).astype(loss.dtype) - loss
+        penalties = objective.penalty_form([moved, objective.params])
+        change = change.astype(predicted.dtype) + (penalties[0, 0] - penalties[1, 1]) / 2
+        return tuning.adapt_damping(tuned, count, change, predicted)
+
+    # A change that is lost in the loss's rounding says nothing about the approximation.
+    visible = jnp.abs(predicted) > 8 * jnp.finfo(loss.dtype).eps * jnp.abs(loss)
+    due = context.due.damping & (tuned.damping > 0)
+    relaxed = jnp.where(due, tuned.damping * tuning.damping_factor(tuned, count), tuned.damping)
+    return tuned._replace(damping=lax.cond(due & visible, adapt, lambda: relaxed))
