@@ -21,10 +21,12 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 
 # KFAC_JAX and CURVLINOPS name the Pythons that have those peers; see docs/benchmarks.md.
-bench: $(VENV)/.examples
+bench: $(VENV)/.pretrained
 	$(BIN)/python -m benchmarks.step_time $(if $(KFAC_JAX),--peer $(KFAC_JAX))
+	$(BIN)/python -m benchmarks.step_time --rule orthogonal
 	$(BIN)/python -m benchmarks.time_to_target
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.accuracy --only lora --equal-steps
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.matching
@@ -36,6 +38,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the extra that the stamp is named after.
-$(VENV)/.examples $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.pretrained $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -e ".[$(@F:.%=%)]"
 	touch $@

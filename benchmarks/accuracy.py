@@ -1,27 +1,39 @@
-"""The convnet's held-out error on MNIST digits: K-FAC with no settings, and tuned Adam."""
+"""What `Optimizer(loss, total_steps=N)` reaches beside tuned AdamW, in equal time or steps."""
 
 import argparse
-import time
 
-from benchmarks.sweep import final
 from benchmarks.tasks import TASKS
-from examples import race
+from benchmarks.time_to_target import End, baseline, ours, spread
+
+_TRIAL = 40  # steps, whose time tells how many fit into AdamW's
+
+
+def compare(name: str, seeds: range, equal_steps: bool) -> None:
+    task = TASKS[name]()
+    theirs = [baseline(name, task, "AdamW", seed) for seed in seeds]
+    steps = [int(end.steps) for end in theirs]
+    if not equal_steps:
+        trial = ours(task, _TRIAL, 0)
+        steps = [max(int((end.seconds - trial.first) / trial.step_time), 1) for end in theirs]
+    found = [ours(task, count, seed) for count, seed in zip(steps, seeds)]
+
+    def cells(ends: list[End]) -> list[str]:
+        return [spread([end[i] for end in ends], digits) for i, digits in enumerate((3, 0, 0))]
+
+    print("", name, "AdamW", *cells(theirs), "", sep=" | ")
+    print("", name, "kfac_tags", *cells(found), "", sep=" | ", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=TASKS)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds, task = parser.parse_args().seeds, TASKS["convnet"]()
-    adam = task.baselines["Adam"]
-    print("| Optimizer | Held-out error of each seed, % | Seconds per seed |\n|---|---|---|")
-    for name, trainer in (
-        ("Adam", race.scheduled(task.loss, adam.make(adam.rate))),
-        ("K-FAC", race.kfac(task.loss)),
-    ):
-        start = time.perf_counter()
-        errors = [f"{final(task, trainer, adam.batch, adam.steps, i):.1f}" for i in range(seeds)]
-        seconds = (time.perf_counter() - start) / seeds
-        print(f"| {name} | {', '.join(errors)} | {seconds:.0f} |", flush=True)
+    parser.add_argument("--equal-steps", action="store_true")
+    args = parser.parse_args()
+
+    print("| Task | Optimizer | Result | Steps | Seconds |\n|---|---|---|---|---|")
+    for name in [args.only] if args.only else ("autoencoder", "convnet"):
+        compare(name, range(1, args.seeds + 1), args.equal_steps)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """One optimizer on one workload, in a process of its own, so that its memory is its own.
 
-The process takes its first step, and then a lap for each line that it reads.
+The process takes its first step, and then as many more as each line that it reads says.
 """
 
 import contextlib
@@ -19,11 +19,16 @@ from typing import Any
 import jax
 import optax
 
-from benchmarks import workloads
+from benchmarks import baselines, workloads
 from benchmarks.workloads import Workload
 
 LAP = 5  # steps, which is also the period of the inverses
 SETTINGS: dict[str, Any] = {"learning_rate": 1e-4, "momentum": 0.9, "damping": 1e-2}
+OURS: dict[str, dict[str, Any]] = {
+    "natural": SETTINGS | {"curvature_period": 1, "inverse_period": LAP},
+    "orthogonal": {"total_steps": 10_000},
+    "self-tuned": {},
+}
 MOST_BYTES, MOST_SECONDS = 16 * 2**30, 600  # for the peer
 PLAIN = types.SimpleNamespace(
     softmax_cross_entropy=optax.softmax_cross_entropy_with_integer_labels,
@@ -33,22 +38,28 @@ Started = tuple[Callable[[Any, Any], Any], Any]  # a step, which is given its me
 
 
 def adam(work: Workload) -> Started:
-    tx, loss = optax.adam(1e-4), work.loss(PLAIN)
+    return _with_optax(work, optax.adam(1e-4))
+
+
+def muon(work: Workload) -> Started:
+    return _with_optax(work, baselines.muon(1e-4, 0.9, 0.0))
+
+
+def _with_optax(work: Workload, tx: optax.GradientTransformation) -> Started:
+    loss = work.loss(PLAIN)
 
     def step(params: Any, state: Any, batch: Any) -> Any:
-        updates, state = tx.update(jax.grad(loss)(params, batch), state)
+        updates, state = tx.update(jax.grad(loss)(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
     compiled = jax.jit(step, donate_argnums=(0, 1))
     return lambda params, state: compiled(params, state, work.batch), jax.jit(tx.init)(work.params)
 
 
-def ours(work: Workload) -> Started:
+def ours(work: Workload, settings: dict[str, Any]) -> Started:
     import kfac_tags as kt
 
-    opt = kt.Optimizer(
-        work.loss(kt), **SETTINGS, curvature_period=1, inverse_period=LAP, donate=True
-    )
+    opt = kt.Optimizer(work.loss(kt), **settings, donate=True)
     state = opt.init(work.params, work.batch, key=jax.random.key(0))
     return lambda params, state: opt.step(params, state, work.batch)[:2], state
 
@@ -96,16 +107,17 @@ def _serve(optimizer: str, options: dict[str, Any]) -> None:
         signal.alarm(MOST_SECONDS)
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     # Imports are not timed.
-    __import__({"adam": "optax", "ours": "kfac_tags", "peer": "kfac_jax"}[optimizer])
+    __import__("kfac_jax" if optimizer == "peer" else "kfac_tags" if optimizer in OURS else "optax")
     work, start = workloads.make(**options), time.perf_counter()
-    step, state = {"adam": adam, "ours": ours, "peer": peer}[optimizer](work)
+    others = {"adam": adam, "muon": muon, "peer": peer}
+    step, state = ours(work, OURS[optimizer]) if optimizer in OURS else others[optimizer](work)
     carry = jax.block_until_ready(step(work.params, state))
     while True:
         print(json.dumps([time.perf_counter() - start, peak_bytes()]), flush=True)
-        if not sys.stdin.readline():
+        if not (line := sys.stdin.readline()):
             return
         start = time.perf_counter()
-        for _ in range(LAP):
+        for _ in range(int(line)):
             carry = jax.block_until_ready(step(*carry))
 
 
@@ -124,10 +136,10 @@ class Contestant:
         seconds, self.peak_bytes = json.loads(line)
         return seconds
 
-    def __call__(self) -> float:
+    def __call__(self, steps: int = LAP) -> float:
         """The seconds per step in one more lap."""
-        print(file=self._process.stdin, flush=True)
-        return self._read() / LAP
+        print(steps, file=self._process.stdin, flush=True)
+        return self._read() / steps
 
 
 @contextlib.contextmanager

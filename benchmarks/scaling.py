@@ -21,8 +21,8 @@ CASES: dict[str, dict[str, Any]] = {
 def growth() -> None:
     print("| Transformer | Optimizer | First step | Step | Peak memory |\n|---|---|---|---|---|")
     for label, options in CASES.items():
-        for name, optimizer in (("Adam", "adam"), ("kfac_tags", "ours")):
-            with started(optimizer, name="transformer", **options) as contestant:
+        for name in ("adam", "orthogonal", "natural"):
+            with started(name, name="transformer", **options) as contestant:
                 step = f"{contestant():.2f} s"
                 memory = f"{contestant.peak_bytes / 2**20:,.0f} MiB"
                 print(
@@ -33,12 +33,10 @@ def growth() -> None:
 
 def gpt2() -> None:
     """Two steps with no settings, on 124 million parameters and 256 tokens."""
-    params = models.init_transformer(0, blocks=12, width=768, length=1024, vocabulary=50257)
-    del params["head"]
+    params = models.init_transformer(0, 12, width=768, length=1024, vocabulary=50257, tied=True)
 
     def loss(params: Any, tokens: jax.Array) -> jax.Array:
-        head = {"w": params["embedding"].T, "b": 0.0}
-        logits = models.transformer(params | {"head": head}, tokens[:, :-1], heads=12)
+        logits = models.transformer(params, tokens[:, :-1], heads=12)
         return kt.softmax_cross_entropy(logits, tokens[:, 1:]).mean()
 
     tokens = np.random.default_rng(0).integers(50257, size=(2, 129))

@@ -1,7 +1,8 @@
-"""The time and memory of a K-FAC step with fixed settings, beside Adam's and kfac-jax's."""
+"""The time and memory of a step of either rule, beside Adam's, and kfac-jax's or Muon's."""
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import time
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 
 import kfac_tags as kt
 from benchmarks import workloads
-from benchmarks.contestant import LAP, started
+from benchmarks.contestant import LAP, Contestant, started
+from kfac_tags.optim.rules.orthogonal import ROOT_PERIOD
 
 SQUARE = 2048
 
@@ -38,7 +40,7 @@ def floor(work: workloads.Workload) -> Callable[[], float]:
 
 
 def compare(name: str, laps: int, peer: str | None) -> None:
-    entries = {"Adam": started("adam", name=name), "kfac_tags": started("ours", name=name)}
+    entries = {"Adam": started("adam", name=name), "kfac_tags": started("natural", name=name)}
     # On a CPU, kfac-jax takes minutes for each step of the convnet.
     if peer and (name != "convnet" or jax.default_backend() != "cpu"):
         entries["Adam, kfac-jax's JAX"] = started("adam", peer, name=name)
@@ -46,6 +48,22 @@ def compare(name: str, laps: int, peer: str | None) -> None:
     with contextlib.ExitStack() as stack:
         contestants = {label: stack.enter_context(entry) for label, entry in entries.items()}
         times = alternate(laps, {**contestants, "floor": floor(workloads.make(name))})
+    _print(name, times, contestants)
+
+
+def compare_orthogonal(name: str, laps: int) -> None:
+    """A lap is as long as the period of the roots, so that it holds its share of all work."""
+    entries = {"Adam": "adam", "Muon": "muon", "kfac_tags": "orthogonal"}
+    with contextlib.ExitStack() as stack:
+        contestants = {k: stack.enter_context(started(v, name=name)) for k, v in entries.items()}
+        lengths = dict.fromkeys(entries, LAP) | {"kfac_tags": ROOT_PERIOD}
+        times = alternate(
+            laps, {k: functools.partial(contestants[k], n) for k, n in lengths.items()}
+        )
+    _print(name, times, contestants)
+
+
+def _print(name: str, times: Mapping[str, float], contestants: Mapping[str, Contestant]) -> None:
     for label, seconds in times.items():
         base = times["Adam, kfac-jax's JAX" if "kfac-jax" in label else "Adam"]
         found = contestants.get(label)
@@ -55,9 +73,10 @@ def compare(name: str, laps: int, peer: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=workloads.NAMES)
+    parser.add_argument("--only", choices=(*workloads.NAMES, "gpt"))
     parser.add_argument("--laps", type=int, default=7)
     parser.add_argument("--peer", help="a Python that has kfac-jax")
+    parser.add_argument("--rule", choices=("natural", "orthogonal"), default="natural")
     args = parser.parse_args()
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -65,7 +84,10 @@ def main() -> None:
     print("| Workload | Optimizer | Step | In Adam steps | First step | Peak memory |")
     print("|---|---|---|---|---|---|")
     for name in [args.only] if args.only else workloads.NAMES:
-        compare(name, args.laps, args.peer)
+        if args.rule == "natural":
+            compare(name, args.laps, args.peer)
+        else:
+            compare_orthogonal(name, args.laps)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,22 @@
-"""The tasks that optimizers race on, each with its tuned baselines."""
+"""The tasks that optimizers race on."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 import kfac_tags as kt
-from examples import autoencoder, data, models, race, transformer
+from examples import autoencoder, data, gpt2, models, race, transformer
 
 
-class Baseline(NamedTuple):
-    make: Callable[[float], optax.GradientTransformation]
+class Plan(NamedTuple):
+    """How a baseline runs on a task. The baselines of one task take about equally long."""
+
     batch: int
-    rate: float  # the best of its sweep
-    sweep: tuple[float, ...]
-    steps: int  # of each run in the sweep: about as many as the race leaves time for
+    steps: int
+    first_rate: float  # where its sweep starts
 
 
 class Task(NamedTuple):
@@ -24,83 +24,122 @@ class Task(NamedTuple):
     init: Callable[[int], Any]  # takes a seed
     batches: Callable[[int, int], Iterator[Any]]  # takes a size and a seed
     measure: Callable[[Any], float]  # lower is better
-    held_out: Callable[[Any], float]
     label: str
-    kfac_batch: int
-    baselines: dict[str, Baseline]
-
-
-def _muon(rate: float) -> optax.GradientTransformation:
-    """As its authors advise, embeddings and the head are left to Adam."""
-
-    def axes(path: Any, leaf: Any) -> Any:
-        outer = getattr(path[0], "key", None) in ("embedding", "position", "head")
-        return None if outer or leaf.ndim != 2 else optax.contrib.MuonDimensionNumbers()
-
-    return optax.contrib.muon(
-        rate,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
-    )
+    baselines: dict[str, Plan]
 
 
 def _autoencoder() -> Task:
-    x, rest = np.split(data.digits()[0], [4500])
+    x = data.digits()[0][:4500]
     return Task(
         autoencoder.loss,
         models.init_autoencoder,
         lambda size, seed: (x[rows] for rows in data.shuffled(len(x), size, seed)),
         lambda params: autoencoder.error(params, x),
-        lambda params: autoencoder.error(params, rest),
         "squared error per training image",
-        autoencoder.KFAC_BATCH,
-        {
-            "Adam": Baseline(optax.adam, 256, 6e-3, (2e-3, 4e-3, 6e-3, 9e-3, 1.4e-2), 3200),
-            "Muon": Baseline(_muon, 500, 2e-2, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 260),
-        },
+        {"AdamW": Plan(256, 800, 4e-3)},
+    )
+
+
+def _language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
+    train, rest = data.text()
+    windows, loss = next(data.windows(rest, 256, transformer.LENGTH)), jax.jit(transformer.loss)
+    return Task(
+        transformer.loss,
+        init,
+        lambda size, seed: data.windows(train, size, transformer.LENGTH, seed),
+        lambda params: float(loss(params, windows)),
+        "held-out loss, nats per byte",
+        baselines,
     )
 
 
 def _transformer() -> Task:
-    train, rest = data.text()
-    windows, loss = next(data.windows(rest, 128, transformer.LENGTH)), jax.jit(transformer.loss)
-
-    def held_out(params: Any) -> float:
-        return float(loss(params, windows))
-
-    size = transformer.BATCH
-    return Task(
-        transformer.loss,
+    return _language(
         models.init_transformer,
-        lambda size, seed: data.windows(train, size, transformer.LENGTH, seed),
-        held_out,
-        held_out,
-        "held-out loss, nats per byte",
-        size,
-        {
-            "AdamW": Baseline(optax.adamw, size, 4e-3, (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2), 500),
-            "Muon": Baseline(_muon, size, 1.6e-2, (2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2), 420),
-        },
+        {"AdamW": Plan(32, 280, 4e-3), "Muon": Plan(32, 250, 1e-2), "SOAP": Plan(32, 240, 1e-2)},
     )
+
+
+def _tied() -> Task:
+    return _language(
+        functools.partial(models.init_transformer, blocks=3, width=96, tied=True),
+        {"AdamW": Plan(32, 250, 6e-3), "Muon": Plan(32, 230, 1.6e-2), "SOAP": Plan(32, 210, 1e-2)},
+    )
+
+
+def _classification(model: Callable[[Any, Any], jax.Array]) -> race.Loss:
+    return lambda params, batch: kt.softmax_cross_entropy(model(params, batch[0]), batch[1]).mean()
 
 
 def _convnet() -> Task:
     pixels, labels = data.digits()
     x, logits = pixels.reshape(-1, 28, 28, 1), jax.jit(models.convnet)
-
-    def mistakes(params: Any) -> float:
-        return float(100 * (logits(params, x[4000:]).argmax(-1) != labels[4000:]).mean())
-
     return Task(
-        lambda params, b: kt.softmax_cross_entropy(models.convnet(params, b[0]), b[1]).mean(),
+        _classification(models.convnet),
         lambda seed: models.init_convnet(seed, (1, 32, 64, 64, 128)),
         lambda size, seed: ((x[rows], labels[rows]) for rows in data.shuffled(4000, size, seed)),
-        mistakes,
-        mistakes,
+        lambda params: float(100 * (logits(params, x[4000:]).argmax(-1) != labels[4000:]).mean()),
         "held-out error, %",
-        64,
-        {"Adam": Baseline(optax.adam, 64, 2e-2, (2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2), 600)},
+        {"AdamW": Plan(64, 200, 1e-2)},
     )
 
 
-TASKS = {"autoencoder": _autoencoder, "transformer": _transformer, "convnet": _convnet}
+def _resnet() -> Task:
+    """Digits are shifted and made noisy, so that a run does not learn them by heart."""
+    pixels, labels = data.digits()
+    padded = np.pad(pixels.reshape(-1, 28, 28, 1), [(0, 0), (3, 3), (3, 3), (0, 0)])
+
+    def distorted(rows: np.ndarray, rng: np.random.Generator) -> Any:
+        corners = rng.integers(7, size=(len(rows), 2))
+        x = np.stack([padded[n, i : i + 28, j : j + 28] for n, (i, j) in zip(rows, corners)])
+        return x + 0.5 * rng.standard_normal(x.shape, np.float32), labels[rows]
+
+    def batches(size: int, seed: int) -> Iterator[Any]:
+        rng = np.random.default_rng(seed)
+        return (distorted(rows, rng) for rows in data.shuffled(4000, size, seed))
+
+    held_out = distorted(np.tile(np.arange(4000, 5000), 3), np.random.default_rng(0))
+    loss = _classification(models.resnet)
+    compiled = jax.jit(loss)
+    return Task(
+        loss,
+        models.init_resnet,
+        batches,
+        lambda params: float(compiled(params, held_out)),
+        "held-out loss",
+        {"AdamW": Plan(64, 1000, 1e-2), "Muon": Plan(64, 920, 1e-2), "SOAP": Plan(64, 880, 1e-2)},
+    )
+
+
+def _lora() -> Task:
+    """Adapters of rank 8 teach distilgpt2 Python. Its own weights ride in the batch."""
+    weights, heads, encode = gpt2.load()
+    train, rest = (
+        np.array(encode(bytes(part[:400_000].astype(np.uint8)).decode(errors="ignore")))
+        for part in data.text()
+    )
+
+    def loss(adapters: Any, batch: Any) -> jax.Array:
+        base, tokens = batch
+        logits = gpt2.logits(base, adapters, tokens[:, :-1], heads)
+        return kt.softmax_cross_entropy(logits, tokens[:, 1:]).mean()
+
+    held_out, compiled = next(data.windows(rest, 32, 64)), jax.jit(loss)
+    return Task(
+        loss,
+        functools.partial(gpt2.init_adapters, weights),
+        lambda size, seed: ((weights, tokens) for tokens in data.windows(train, size, 64, seed)),
+        lambda adapters: float(compiled(adapters, (weights, held_out))),
+        "held-out loss, nats per token",
+        {"AdamW": Plan(2, 100, 4e-3)},
+    )
+
+
+TASKS = {
+    "transformer": _transformer,
+    "tied": _tied,
+    "resnet": _resnet,
+    "autoencoder": _autoencoder,
+    "convnet": _convnet,
+    "lora": _lora,
+}

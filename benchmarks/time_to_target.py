@@ -1,36 +1,87 @@
-"""The time, compilation included, in which K-FAC with no settings reaches each baseline's best."""
+"""The time, compilation included, in which `Optimizer(loss, total_steps=N)` matches each baseline.
+
+Every run decays its rate to zero, so only its end counts. Ours is therefore run afresh for several
+`N`, until the runs' ends lie on both sides of the target, and the time is interpolated between the
+nearest two. The baselines were tuned with seed 0, and the races use the seeds after it.
+"""
 
 import argparse
+import itertools
 import math
 import pathlib
 import statistics
+import time
+from typing import NamedTuple
 
 import jax
 from matplotlib.figure import Figure
 
+from benchmarks.baselines import BASELINES, tuned
 from benchmarks.tasks import TASKS, Task
 from examples import race
 
-SECONDS_PER_POINT = 3
-OVERTIME = 1.2  # K-FAC may go on for this many budgets, so that a loss can be measured too
+FIRST_SHARE, RATIO, MOST_RUNS = 0.75, 1.4, 5  # our first run, and the ratio of one to the next
 
 
-def run(task: Task, name: str, seed: int, seconds: float, goal: float = -math.inf) -> race.Run:
+class End(NamedTuple):
+    """The end of one run."""
+
+    value: float
+    steps: float
+    seconds: float
+    first: float  # the seconds until the end of the first step
+
+    @property
+    def step_time(self) -> float:
+        return (self.seconds - self.first) / (self.steps - 1)
+
+
+def run(task: Task, trainer: race.Trainer, size: int, steps: int, seed: int) -> End:
+    (init, step), params = trainer, task.init(seed)
+    batches = list(itertools.islice(task.batches(size, seed), steps))
     jax.clear_caches()
-    if name in task.baselines:
-        baseline = task.baselines[name]
-        trainer, size = race.scheduled(task.loss, baseline.make(baseline.rate)), baseline.batch
-    else:
-        trainer, size = race.kfac(task.loss, seed), task.kfac_batch
-    params, batches = task.init(seed), task.batches(size, seed)
-    points = round(seconds / SECONDS_PER_POINT)
-    return race.train(name, trainer, params, batches, seconds, task.measure, points, goal=goal)
+    start = time.perf_counter()
+    state, first = init(params, batches[0]), 0.0
+    for i, batch in enumerate(batches):
+        params, state = step(params, state, batch, (i + 0.5) / steps)
+        if not i:
+            jax.block_until_ready(params)
+            first = time.perf_counter() - start
+    jax.block_until_ready(params)
+    seconds = time.perf_counter() - start
+    return End(task.measure(params), steps, seconds, first)
 
 
-def reaches(found: race.Run, target: float) -> tuple[float, float]:
-    """The seconds and the steps of the first evaluation that is at least as good as `target`."""
-    points = zip(found.seconds, found.steps, found.values)
-    return next(((s, n) for s, n, value in points if value <= target), (math.inf, math.inf))
+def baseline(task_name: str, task: Task, name: str, seed: int) -> End:
+    plan, tx = task.baselines[name], BASELINES[name](*tuned(task_name, name))
+    return run(task, race.scheduled(task.loss, tx), plan.batch, plan.steps, seed)
+
+
+def ours(task: Task, steps: int, seed: int) -> End:
+    size = next(iter(task.baselines.values())).batch
+    return run(task, race.kfac(task.loss, seed, total_steps=steps), size, steps, seed)
+
+
+def ladder(task: Task, targets: list[float], seed: int) -> list[End]:
+    """Our runs, shortest first, until they lie on both sides of all `targets`."""
+    ends = [ours(task, round(FIRST_SHARE * min(p.steps for p in task.baselines.values())), seed)]
+    while len(ends) < MOST_RUNS:
+        if not ends[-1].value <= min(targets):
+            ends.append(ours(task, round(ends[-1].steps * RATIO), seed))
+        elif ends[0].value <= max(targets):
+            ends.insert(0, ours(task, round(ends[0].steps / RATIO), seed))
+        else:
+            break
+    return ends
+
+
+def reaching(ends: list[End], target: float) -> End:
+    """The shortest run that would end at `target`."""
+    for before, after in itertools.pairwise([ends[0], *ends]):
+        if after.value <= target:
+            share = 1 if before is after else (before.value - target) / (before.value - after.value)
+            return End(*(a + share * (b - a) for a, b in zip(before, after)))
+    return End(target, math.inf, math.inf, math.inf)
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -39,51 +90,50 @@ def spread(values: list[float], digits: int) -> str:
     return f"{middle} ({low}–{high})"
 
 
-def compare(name: str, seeds: int, seconds: float) -> list[dict[str, race.Run]]:
-    task, races = TASKS[name](), []
-    for seed in range(seeds):
-        runs = {other: run(task, other, seed, seconds) for other in task.baselines}
-        goal = min(min(found.values) for found in runs.values())
-        races.append(runs | {"K-FAC": run(task, "K-FAC", seed, OVERTIME * seconds, goal)})
+def compare(name: str, seeds: range, out: pathlib.Path) -> None:
+    task, theirs, ladders = TASKS[name](), [], []
+    for seed in seeds:
+        theirs.append({other: baseline(name, task, other, seed) for other in task.baselines})
+        ladders.append(ladder(task, [end.value for end in theirs[-1].values()], seed))
+        print(f"seed {seed}:", theirs[-1], ladders[-1], flush=True)
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for i, ends in enumerate(ladders):
+        label = "_" * bool(i) + "kfac_tags"  # each name once in the legend
+        axes.plot([e.seconds for e in ends], [e.value for e in ends], "k.-", label=label)
     for other in task.baselines:
-        targets = [min(runs[other].values) for runs in races]
-        (their_seconds, their_steps), (our_seconds, our_steps) = (
-            map(list, zip(*(reaches(runs[who], target) for runs, target in zip(races, targets))))
-            for who in (other, "K-FAC")
-        )
-        sooner = [theirs / ours for theirs, ours in zip(their_seconds, our_seconds)]
+        goals = [each[other] for each in theirs]
+        found = [reaching(ends, goal.value) for ends, goal in zip(ladders, goals)]
+        steps = [ends[-1].step_time / goal.step_time for ends, goal in zip(ladders, goals)]
         cells = [
-            spread(values, 0) for values in (their_steps, our_steps, their_seconds, our_seconds)
+            spread([goal.value for goal in goals], 3),
+            f"{goals[0].steps}",
+            spread([end.steps for end in found], 0),
+            *(spread([end.seconds for end in each], 0) for each in (goals, found)),
+            spread(steps, 2),
+            spread([goal.seconds / end.seconds for goal, end in zip(goals, found)], 2),
         ]
-        print("", name, other, spread(targets, 3), *cells, spread(sooner, 2), "", sep=" | ")
-    ends = {who: [task.held_out(runs[who].params) for runs in races] for who in races[0]}
-    print(
-        "held out, at the end:", *(f"{who} {spread(a, 3)};" for who, a in ends.items()), flush=True
-    )
-    return races
+        print("", name, other, *cells, "", sep=" | ", flush=True)
+        axes.plot(
+            [goal.seconds for goal in goals], [goal.value for goal in goals], "o", label=other
+        )
+    axes.set(xlabel="seconds of a whole run, compilation included", ylabel=task.label)
+    axes.legend()
+    figure.savefig(out / f"race-{name}.png", dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("autoencoder", "transformer"))
+    parser.add_argument("--only", choices=TASKS)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=90, help="the budget of each baseline")
     parser.add_argument("--out", type=pathlib.Path, default="out", help="the folder for the plots")
     args = parser.parse_args()
 
     args.out.mkdir(parents=True, exist_ok=True)
-    print("| Task | Baseline | Its best | Its steps | Ours | Its seconds | Ours | Times sooner |")
-    print("|---|---|---|---|---|---|---|---|")
-    for name in [args.only] if args.only else ("autoencoder", "transformer"):
-        figure = Figure(figsize=(9, 3.4), layout="constrained")
-        by_time, by_step = figure.subplots(1, 2, sharey=True)
-        for seed, runs in enumerate(compare(name, args.seeds, args.seconds)):
-            by_time.set_prop_cycle(None)
-            by_step.set_prop_cycle(None)
-            for found in runs.values():
-                found.name = "_" * bool(seed) + found.name  # each name once in the legend
-            race.plot_curves(by_time, by_step, list(runs.values()), TASKS[name]().label)
-        figure.savefig(args.out / f"race-{name}.png", dpi=90)
+    columns = "Its result | Its steps | Ours | Its seconds | Ours | Our step in its | Times sooner"
+    print(f"| Task | Baseline | {columns} |\n" + "|---" * 9 + "|")
+    for name in [args.only] if args.only else ("transformer", "tied", "resnet"):
+        compare(name, range(1, args.seeds + 1), args.out)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Data that installs from a package."""
 
+import pathlib
+import sysconfig
 from collections.abc import Iterator
-from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -16,9 +17,13 @@ def digits() -> tuple[np.ndarray, np.ndarray]:
 
 
 def text() -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of CPython's help topics: nine tenths to train on, and the last tenth."""
-    data = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
-    return data[: len(data) * 9 // 10], data[len(data) * 9 // 10 :]
+    """The bytes of Python's top-level library modules: those to train on, and every tenth."""
+    files = sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    train, held_out = (
+        b"".join(file.read_bytes() for i, file in enumerate(files, 1) if (i % 10 == 0) == held)
+        for held in (False, True)
+    )
+    return np.array(bytearray(train), np.int32), np.array(bytearray(held_out), np.int32)
 
 
 def shuffled(count: int, size: int, seed: int = 0) -> Iterator[np.ndarray]:
@@ -29,7 +34,6 @@ def shuffled(count: int, size: int, seed: int = 0) -> Iterator[np.ndarray]:
 
 
 def windows(data: np.ndarray, size: int, length: int, seed: int = 0) -> Iterator[np.ndarray]:
-    """Endless batches [size, length + 1] of consecutive tokens."""
-    rng = np.random.default_rng(seed)
-    while True:
-        yield data[rng.integers(len(data) - length, size=(size, 1)) + np.arange(length + 1)]
+    """Endless batches [size, length + 1] of consecutive tokens. None repeats within an epoch."""
+    for rows in shuffled((len(data) - 1) // length, size, seed):
+        yield data[length * rows[:, None] + np.arange(length + 1)]

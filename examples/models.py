@@ -47,20 +47,50 @@ def init_convnet(
     return {"convolutions": layers, "head": layer(rng, channels[-1], classes)}
 
 
+def _convolve(kernel: Array, x: Array, stride: int) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (stride, stride), "SAME", None, None, layout)
+
+
 def convnet(params: Params, x: Array) -> Array:
     """Logits for images [batch, height, width, channel]. Every second layer has stride 2."""
     for weights, stride in zip(params["convolutions"], itertools.cycle((1, 2))):
-        layout = ("NHWC", "HWIO", "NHWC")
-        x = jax.lax.conv_general_dilated(
-            x, weights["w"], (stride, stride), "SAME", dimension_numbers=layout
-        )
-        x = jax.nn.relu(x + weights["b"])
+        x = jax.nn.relu(_convolve(weights["w"], x, stride) + weights["b"])
+    return _dense(params["head"], x.mean((1, 2)))
+
+
+def init_resnet(seed: int, channels: Sequence[int] = (1, 16, 32), classes: int = 10) -> Params:
+    rng = np.random.default_rng(seed)
+
+    def unit(before: int, after: int) -> Params:
+        return layer(rng, 3, 3, before, after, gain=2) | {"scale": jnp.ones(after)}
+
+    stages = [[unit(a, b), unit(b, b), unit(b, b)] for a, b in itertools.pairwise(channels)]
+    return {"stages": stages, "head": layer(rng, channels[-1], classes)}
+
+
+def resnet(params: Params, x: Array) -> Array:
+    """Logits for images. Each stage halves them and adds a residual block, with batch norm."""
+
+    def unit(weights: Params, x: Array, stride: int = 1) -> Array:
+        x = jax.nn.standardize(_convolve(weights["w"], x, stride), (0, 1, 2))
+        return x * weights["scale"] + weights["b"]
+
+    for halve, first, second in params["stages"]:
+        x = jax.nn.relu(unit(halve, x, 2))
+        x = jax.nn.relu(x + unit(second, jax.nn.relu(unit(first, x))))
     return _dense(params["head"], x.mean((1, 2)))
 
 
 def init_transformer(
-    seed: int, blocks: int = 4, width: int = 128, length: int = 64, vocabulary: int = 256
+    seed: int,
+    blocks: int = 4,
+    width: int = 128,
+    length: int = 64,
+    vocabulary: int = 256,
+    tied: bool = False,
 ) -> Params:
+    """If `tied`, there is no head, and the embedding serves as one."""
     rng = np.random.default_rng(seed)
 
     def norm() -> Params:
@@ -76,8 +106,7 @@ def init_transformer(
         "position": _normal(rng, (length, width), 0.1),
         "blocks": [block() for _ in range(blocks)],
         "norm": norm(),
-        "head": layer(rng, width, vocabulary),
-    }
+    } | ({} if tied else {"head": layer(rng, width, vocabulary)})
 
 
 def _norm(norm: Params, x: Array) -> Array:
@@ -97,4 +126,5 @@ def transformer(params: Params, tokens: Array, heads: int = 4) -> Array:
             block["out"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(h.shape)
         )
         h += _dense(block["down"], jax.nn.gelu(_dense(block["up"], _norm(block["norm2"], h))))
-    return _dense(params["head"], _norm(params["norm"], h))
+    h = _norm(params["norm"], h)
+    return _dense(params["head"], h) if "head" in params else h @ params["embedding"].T

@@ -1,4 +1,4 @@
-"""Trains for a fixed wall-clock time, compilation included, and records a curve."""
+"""Trains for a wall-clock time, compilation included, or for some steps, and records a curve."""
 
 import dataclasses
 import itertools
@@ -20,9 +20,9 @@ Step = Callable[[Any, Any, Any, float], tuple[Any, Any]]
 Trainer = tuple[Callable[[Any, Any], Any], Step]
 
 
-def kfac(loss: Loss, seed: int = 0) -> Trainer:
-    """K-FAC with no settings."""
-    opt = kt.Optimizer(loss)
+def kfac(loss: Loss, seed: int = 0, total_steps: int | None = None) -> Trainer:
+    """The self-tuned optimizer, or with `total_steps` the one for mini-batches."""
+    opt = kt.Optimizer(loss, total_steps=total_steps, donate=True)
     return (
         lambda params, batch: opt.init(params, batch, key=jax.random.key(seed)),
         lambda params, state, batch, _: opt.step(params, state, batch)[:2],
@@ -59,8 +59,9 @@ def train(
     points: int = 25,
     checkpoints: Checkpoints | None = None,
     goal: float = -math.inf,
+    total_steps: int | None = None,
 ) -> Run:
-    """Trains for `seconds`, or until `evaluate` gives `goal`.
+    """Trains for `seconds`, or else for `total_steps`. It stops early if `evaluate` gives `goal`.
 
     The clock stands still while it evaluates and saves, which it does at `points` times.
     """
@@ -72,16 +73,21 @@ def train(
         run.seconds, run.steps, run.values, started = notes["run"]
         steps, used = run.steps[-1], run.seconds[-1]
         batches = itertools.islice(batches, steps - 1, None)
+
+    def done(steps: int, used: float) -> float:
+        return steps / total_steps if total_steps else used / seconds
+
     layout = "{desc:6} {percentage:3.0f}%|{bar}|{postfix}"
-    with tqdm(total=seconds, desc=name, bar_format=layout, mininterval=1) as bar:
-        while used < seconds and min(run.values, default=math.inf) > goal:
+    with tqdm(total=1.0, desc=name, bar_format=layout, mininterval=1) as bar:
+        while done(steps, used) < 1 and min(run.values, default=math.inf) > goal:
             batch, start = next(batches), time.perf_counter()
             state = state if steps else init(run.params, batch)
             part = (used - started) / (seconds - started)
             run.params, state = jax.block_until_ready(step(run.params, state, batch, part))
             steps, used = steps + 1, used + time.perf_counter() - start
             started = started or used  # a schedule begins once the step is compiled
-            if int(used / seconds * points) > int(max(run.seconds, default=0) / seconds * points):
+            recorded = done(max(run.steps, default=0), max(run.seconds, default=0))
+            if int(done(steps, used) * points) > int(recorded * points):
                 run.seconds.append(used)
                 run.steps.append(steps)
                 run.values.append(float(evaluate(run.params)))
@@ -89,7 +95,7 @@ def train(
                 if checkpoints:
                     notes = {"run": (run.seconds, run.steps, run.values, started)}
                     checkpoints.save(steps, (run.params, state), notes)
-            bar.update(min(used, seconds) - bar.n)
+            bar.update(min(done(steps, used), 1) - bar.n)
     return run
 
 

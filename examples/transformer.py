@@ -1,7 +1,8 @@
-"""Trains a byte-level language model on CPython's help text: K-FAC, then AdamW for as long."""
+"""Trains a byte-level language model on Python's library: K-FAC, then AdamW for as long."""
 
 import argparse
 import functools
+import math
 import pathlib
 import sys
 
@@ -15,7 +16,7 @@ import kfac_tags as kt
 from examples import data, models, race
 from examples.checkpoints import Checkpoints
 
-BATCH, LENGTH, ADAMW_RATE = 32, 64, 4e-3  # the rate is from the sweep in docs/benchmarks.md
+BATCH, LENGTH, ADAMW_RATE = 32, 64, 6.3e-3  # the rate is from benchmarks/sweeps
 
 
 def loss(params: models.Params, tokens: jax.Array) -> jax.Array:
@@ -25,7 +26,8 @@ def loss(params: models.Params, tokens: jax.Array) -> jax.Array:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=135, help="for each optimizer")
+    parser.add_argument("--steps", type=int, default=300, help="K-FAC's `total_steps`")
+    parser.add_argument("--seconds", type=float, help="run the self-tuned optimizer for so long")
     parser.add_argument("--blocks", type=int, default=4)
     parser.add_argument("--plot", type=pathlib.Path, default="out/transformer.png")
     parser.add_argument("--checkpoints", type=pathlib.Path, help="a folder to save to and resume")
@@ -35,17 +37,21 @@ def main() -> None:
     held_out = next(data.windows(rest, 128, LENGTH))
     evaluate = functools.partial(jax.jit(loss), tokens=held_out)
     print(kt.explain(loss, models.init_transformer(0, args.blocks), held_out[:BATCH]))
-    runs = []
-    for name, trainer in (
-        ("K-FAC", race.kfac(loss)),
-        ("AdamW", race.scheduled(loss, optax.adamw(ADAMW_RATE))),
-    ):
+
+    def run(name: str, trainer: race.Trainer, seconds: float, steps: int | None) -> race.Run:
         params = models.init_transformer(0, args.blocks)
         batches = data.windows(train, BATCH, LENGTH)
         saved = args.checkpoints and Checkpoints(args.checkpoints / name)
-        runs.append(race.train(name, trainer, params, batches, args.seconds, evaluate, 25, saved))
-    for run in runs:
-        print(f"{run.name}: held-out loss {run.values[-1]:.3f} after {run.steps[-1]} steps")
+        return race.train(
+            name, trainer, params, batches, seconds, evaluate, 25, saved, total_steps=steps
+        )
+
+    steps = None if args.seconds else args.steps
+    ours = run("K-FAC", race.kfac(loss, total_steps=steps), args.seconds or math.inf, steps)
+    adamw = race.scheduled(loss, optax.adamw(ADAMW_RATE, 0.7, 0.99))
+    runs = [ours, run("AdamW", adamw, args.seconds or ours.seconds[-1], None)]
+    for found in runs:
+        print(f"{found.name}: held-out loss {found.values[-1]:.3f} after {found.steps[-1]} steps")
 
     figure = Figure(figsize=(9, 4), layout="constrained")
     by_time, by_step = figure.subplots(1, 2)

@@ -62,10 +62,13 @@ def test_api_lists_every_public_name():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [["autoencoder.py"], ["transformer.py", "--blocks", "1"]])
+@pytest.mark.parametrize(
+    "command",
+    [["autoencoder.py", "--seconds", "0.1"], ["transformer.py", "--blocks", "1", "--steps", "3"]],
+)
 def test_example_runs(command, tmp_path):
     script, plot = ROOT / "examples" / command[0], tmp_path / "plot.png"
-    arguments = [sys.executable, script, *command[1:], "--seconds", "0.1", "--plot", plot]
+    arguments = [sys.executable, script, *command[1:], "--plot", plot]
     printed = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert re.search(r"K-FAC: .* \d+\.\d+ after \d+ steps", printed)
     assert plot.read_bytes().startswith(b"\x89PNG")

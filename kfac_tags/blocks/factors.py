@@ -40,8 +40,11 @@ class Factor(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def gram(rows: Array) -> Array:
-        """The sum of the outer products of `rows` [row, group, n], as it is stored."""
+    def gram(rows: Array, few: bool = False) -> Array:
+        """The sum of the outer products of `rows` [row, group, n], as it is stored.
+
+        `few` says that this is too little of a step's work to be worth a longer program.
+        """
 
     @staticmethod
     @abc.abstractmethod
@@ -59,6 +62,10 @@ class Factor(abc.ABC):
     @abc.abstractmethod
     def eigen(self) -> tuple[Array, Self]:
         """The eigenvalues [group, n], and the eigenvectors as columns."""
+
+    @abc.abstractmethod
+    def with_eigenvalues(self, values: Array) -> Array:
+        """The stored factor that has these eigenvectors, and the eigenvalues `values`."""
 
     @abc.abstractmethod
     def from_left(self, array: Array) -> Array:
@@ -93,8 +100,8 @@ class Dense(Factor):
         return f"{n}x{n}"
 
     @staticmethod
-    def gram(rows: Array) -> Array:
-        return products.gram(rows)
+    def gram(rows: Array, few: bool = False) -> Array:
+        return products.gram(rows, few)
 
     @staticmethod
     def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
@@ -109,8 +116,11 @@ class Dense(Factor):
         return Dense(self.array.mT)
 
     def eigen(self) -> tuple[Array, "Dense"]:
-        values, vectors = jnp.linalg.eigh(self.array)
+        values, vectors = jnp.linalg.eigh(self.array, symmetrize_input=False)
         return jnp.maximum(values, 0), Dense(vectors)
+
+    def with_eigenvalues(self, values: Array) -> Array:
+        return products.matmul(self.array * values[:, None], self.array.mT)
 
     def from_left(self, array: Array) -> Array:
         return products.matmul(self.array, array)
@@ -134,8 +144,8 @@ class Diagonal(Factor):
         return f"diag({n})"
 
     @staticmethod
-    def gram(rows: Array) -> Array:
-        return (rows * rows).sum(0)
+    def gram(rows: Array, few: bool = False) -> Array:
+        return (products.widened(rows) ** 2).sum(0)
 
     @staticmethod
     def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
@@ -153,6 +163,9 @@ class Diagonal(Factor):
 
     def eigen(self) -> tuple[Array, "Diagonal"]:
         return self.array, Diagonal(jnp.ones_like(self.array))
+
+    def with_eigenvalues(self, values: Array) -> Array:
+        return values
 
     def from_left(self, array: Array) -> Array:
         return self.array[:, :, None] * array

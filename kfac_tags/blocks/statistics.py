@@ -88,6 +88,13 @@ def estimate(state: EstimatorState) -> Curvature:
     )
 
 
+def unscaled(state: EstimatorState) -> dict[str, tuple[Array, Array]]:
+    """The factors of each block, each up to a scale for each group."""
+    tied = {name: terms for name, terms in state.blocks.items() if len(terms) > 1}
+    merged = estimate(state._replace(blocks=tied, diagonals={})).blocks
+    return {name: terms[0][:2] for name, terms in state.blocks.items()} | merged
+
+
 def _merge(first: Kronecker, second: Kronecker) -> tuple[Array, Array]:
     """One Kronecker product with the partial traces of the sum of two.
 

@@ -14,7 +14,7 @@ from kfac_tags.estimation.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.batch_axes import BatchAxes
-from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, is_inferred
+from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, is_inferred, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var
@@ -63,6 +63,18 @@ class Analysis:
         """Whether the returned scalar is what the tagged losses are the curvature of."""
         families = (tag.params["family"] for tag in self.tags)
         return not self.program.from_rule and all(family.needs_targets for family in families)
+
+    @property
+    def learns_variance(self) -> bool:
+        """Whether the variance of a `normal_nll` depends on the trained parameters."""
+        return any(
+            var in self.match.facts.trained for t in self.tags for var in loss_inputs([t])[1:]
+        )
+
+    @property
+    def differentiates_scalar(self) -> bool:
+        """Whether `graph` ends in the returned scalar, and so has the gradient's backward pass."""
+        return bool(self.graph.outputs) and not self.program.from_rule
 
     @functools.cached_property
     def cuts(self) -> set[Var]:

@@ -15,6 +15,7 @@ from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.tags.families import Loss
+from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
 from kfac_tags.tracer.products import loss_variables, read_loss
@@ -123,7 +124,7 @@ class Forward:
     def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change along `direction`.
 
-        Unless `exactly`, a model with a `custom_vjp` gets central differences.
+        Unless `exactly`, a `custom_vjp` whose rule JAX cannot transpose gets central differences.
         """
         flat = iter(self._tangents(self.like_params(direction), exactly))
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
@@ -150,12 +151,21 @@ class Forward:
         if exactly:
             zeros = [jnp.zeros_like(a) for a in self._inputs]
             return jax.vjp(lambda c: self._backward(0, c)[0], zeros)[1](direction)[0]
-        # A user's backward rule need not be linear, or even be written in JAX.
-        return self._differences(direction)
+        try:
+            jax.eval_shape(transposed, direction)
+        except Exception:
+            # A user's backward rule need not be linear, or even be written in JAX. Each primitive
+            # that cannot be transposed fails in a way of its own.
+            return self._differences(direction)
+        return transposed(direction)
 
     def small_step(self, direction: Leaves) -> Array:
-        """A multiple of `direction` that is short, yet not lost in the parameters' rounding."""
-        eps = max(float(jnp.finfo(a.dtype).eps) for a in self.params.values())
+        """A multiple of `direction` that is short, yet not lost in the model's rounding."""
+        values = [
+            *self.analysis.params.values(),
+            *(v for n in self.analysis.path for v in n.outputs),
+        ]
+        eps = max(float(jnp.finfo(var.dtype).eps) for var in values if is_float(var))
         length, size = (jnp.sqrt(dot(a, a)) for a in (direction, self.params))
         return eps ** (1 / 3) / 8 * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
 

@@ -1,6 +1,6 @@
 """Which rows of a layer count towards its input factor."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,13 +14,16 @@ from kfac_tags.tags import kinds
 Masks = dict[Use, Array]  # [row, group]
 
 
-def counted_rows(forward: Forward, reached: Mapping[Use, Array]) -> Masks:
+def counted_rows(
+    forward: Forward, reached: Mapping[Use, Array], read: Callable[[Use, Array], Array]
+) -> Masks:
     """The rows that a cotangent has `reached`, or with `keep_zero_rows` all that were computed.
 
     Layers with one input get one mask, so the compiler computes their input factor once.
+    `read` chooses the rows of a use that the masks are about.
     """
     if forward.analysis.options.keep_zero_rows:
-        return {use: _computed(forward, use, mask) for use, mask in reached.items()}
+        return {use: read(use, _computed(forward, use)) for use in reached}
     facts = forward.analysis.match.facts
     keys = {use: (_input_key(facts, use), mask.shape) for use, mask in reached.items()}
     shared: dict[Hashable, Array] = {}
@@ -36,11 +39,9 @@ def _input_key(facts: Facts, use: Use) -> Hashable:
     return facts.origin(use.x, COPIES | RESHAPES if signature is None else COPIES)[0], signature
 
 
-def _computed(forward: Forward, use: Use, like: Array) -> Array:
+def _computed(forward: Forward, use: Use) -> Array:
     """The rows of `use` that lie in a branch that was taken."""
     active = use.y.graph.active
-    if active is None:
-        return jnp.ones_like(like)
-    taken = forward.values[active]
+    taken = jnp.ones((), bool) if active is None else forward.values[active]
     taken = lax.broadcast_in_dim(taken, use.y.stacked_shape, range(taken.ndim))
     return rows.outputs(use, taken).any(-1)

@@ -3,7 +3,7 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,12 @@ from jax import Array
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.factors import Dense, Form
+from kfac_tags.blocks.layout import Layout
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
 from kfac_tags.estimation import centring, probes, rows
 from kfac_tags.estimation.forward import Forward, Leaves
 from kfac_tags.estimation.masks import Masks, counted_rows
+from kfac_tags.estimation.thinning import Thinning
 from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels import patches
@@ -43,47 +45,68 @@ class _Backward(NamedTuple):
     diagonals: Leaves
 
 
-def measure(forward: Forward, key: Array) -> EstimatorState:
-    """The sums of the batch of `forward`, in the mode that the options name."""
-    meter, mode = _Meter(forward), forward.analysis.options.mode
+def measure(forward: Forward, key: Array, layout: Layout | None = None) -> EstimatorState:
+    """The sums of the batch of `forward`, in the mode that the options name.
+
+    A `layout` may choose some of the blocks and diagonals.
+    """
+    meter, mode = _Meter(forward, layout or forward.analysis.layout), forward.analysis.options.mode
+
+    def backward(cotangents: probes.Cotangents) -> _Backward:
+        return meter.backward(*forward.pull(cotangents))
+
     if mode == "exact":
-        return meter.finish(probes.sum_exact(forward, meter.backward))
-    probe = probes.sampled if mode == "sampled" else probes.empirical
-    return meter.finish(meter.backward(probe(forward, key)))
+        found = probes.sum_exact(forward, backward)
+    else:
+        found = backward((probes.sampled if mode == "sampled" else probes.empirical)(forward, key))
+    return meter.finish(found, centring.mean_scores(forward))
+
+
+def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> EstimatorState:
+    """The sums of the blocks of `layout`, with output factors from the gradient's backward pass.
+
+    For the mean of independent examples' losses, that is the empirical mode at no extra pass. Where
+    rows are thinned, an output factor is right only up to its scale.
+    """
+    meter = _Meter(forward, layout, thinning)
+    found = meter.backward(forward.value_and_grad()[2], forward.cotangents)
+    # The cotangents hold each loss value's weight, where a probe holds its root.
+    return meter.finish(found._replace(outputs=[forward.count * a for a in found.outputs]), ())
 
 
 class _Meter:
     """Builds the output factors from each backward pass, and the input factors after the last."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, layout: Layout, thinning: Thinning | None = None) -> None:
         self.forward, analysis = forward, forward.analysis
-        self.match, self.layout = analysis.match, analysis.layout
+        self.match, self.layout, self.thinning = analysis.match, layout, thinning
         self.reduced, self.dtype = analysis.batch_axes.reduced, analysis.layout.dtype
+        wanted = {block.name for block in layout.blocks}
         self.terms = [
             _Term(block.name, matrix, uses, *forms)
-            for matrix, block in zip(self.match.matrices, self.layout.blocks)
+            for matrix, block in zip(self.match.matrices, analysis.layout.blocks)
             for uses, forms in zip(matrix.terms, (block.forms, block.forms[::-1]))
+            if block.name in wanted
         ]
         self.uses = [use for term in self.terms for use in term.uses]
 
-    def backward(self, cotangents: probes.Cotangents) -> _Backward:
-        gradient, sites = self.forward.pull(cotangents)
+    def backward(self, gradient: Leaves, sites: Sites) -> _Backward:
         return _Backward(
-            [term.output_form.gram(self._output_rows(term, sites)) for term in self.terms],
-            [(rows.outputs(use, sites[use.y]) != 0).any(-1) for use in self.uses],
-            self._generic(gradient) | self._elementwise(sites, lambda g: (g * g).sum(0)),
+            [self._gram(term.output_form, self._output_rows(term, sites)) for term in self.terms],
+            [(self._read(use, rows.outputs(use, sites[use.y])) != 0).any(-1) for use in self.uses],
+            self._diagonals(gradient, sites, lambda g: (g * g).sum(0)),
         )
 
-    def finish(self, backward: _Backward) -> EstimatorState:
+    def finish(self, backward: _Backward, means: Iterable[centring.MeanScore]) -> EstimatorState:
         layout, weight = self.layout, self.forward.count
-        masks = counted_rows(self.forward, dict(zip(self.uses, backward.reached)))
+        masks = counted_rows(self.forward, dict(zip(self.uses, backward.reached)), self._read)
         sums = [
             Sums(self._input_factor(term, masks), outputs, self._count(term, masks))
             for term, outputs in zip(self.terms, backward.outputs)
         ]
         diagonals = {i: jnp.zeros(layout.shapes[i], self.dtype) for i in layout.diagonals}
         diagonals |= backward.diagonals
-        for mean in centring.mean_scores(self.forward):
+        for mean in means:
             sums, diagonals = self._centred(sums, diagonals, masks, mean)
 
         blocks: dict[str, tuple[Sums, ...]] = collections.defaultdict(tuple)
@@ -92,41 +115,60 @@ class _Meter:
         weighted = layout.named({i: weight * a for i, a in diagonals.items()})
         return EstimatorState(jnp.asarray(FORMAT, jnp.int32), weight, dict(blocks), weighted)
 
-    def _pool(self, of_use: dict[Use, Array]) -> Array:
-        """The rows of several uses. Under "reduce", those of one example become one row."""
+    def _pool(self, term: _Term, of: Callable[[Use], Array]) -> Array:
+        """The rows `of` the uses of a term. Under "reduce", those of one example become one row."""
         reduced = [
-            rows.by_example(a, self.reduced[use]).sum(1)
-            for use, a in of_use.items()
+            rows.by_example(of(use), self.reduced[use]).sum(1)
+            for use in term.uses
             if use in self.reduced
         ]
-        rest = [a for use, a in of_use.items() if use not in self.reduced]
+        rest = [of(use) for use in term.uses if use not in self.reduced]
         return jnp.concatenate(
             [functools.reduce(operator.add, reduced), *rest] if reduced else rest
         )
 
+    def _read(self, use: Use, every: Array) -> Array:
+        """Those of the rows of `use` that are read."""
+        if self.thinning is None or use in self.reduced:
+            return every
+        return self.thinning(every, max(use.source.shape[1:]))
+
+    def _gram(self, form: Form, read: Array) -> Array:
+        return form.gram(read, few=self.thinning is not None)
+
+    def _row_dtype(self, term: _Term, use: Use, array: Array) -> Any:
+        """Rows stay in bfloat16 if nothing is computed from them but their products."""
+        is_plain = use not in self.reduced and all(a is None for a in term.matrix.slopes[use])
+        is_narrow = (array.dtype, self.dtype) == (jnp.bfloat16, jnp.float32)
+        return array.dtype if is_plain and is_narrow else self.dtype
+
     def _output_rows(self, term: _Term, sites: Sites) -> Array:
-        return self._pool(
-            {use: rows.cotangents(term.matrix, use, sites[use.y], self.dtype) for use in term.uses}
-        )
+        def of(use: Use) -> Array:
+            dtype = self._row_dtype(term, use, sites[use.y])
+            return self._read(use, rows.cotangents(term.matrix, use, sites[use.y], dtype))
+
+        return self._pool(term, of)
 
     def _input_rows(self, term: _Term, masks: Masks) -> Array:
         def of(use: Use) -> Array:
-            inputs = rows.inputs(use, self.forward.input_of(use))
-            features = rows.features(term.matrix, use, inputs, self.dtype)
+            inputs = self._read(use, rows.inputs(use, self.forward.input_of(use)))
+            features = rows.features(term.matrix, use, inputs, self._row_dtype(term, use, inputs))
             return jnp.where(masks[use][..., None], features, 0)
 
-        pooled = self._pool({use: of(use) for use in term.uses})
+        pooled = self._pool(term, of)
         if any(use in self.reduced for use in term.uses):
             pooled *= reciprocal(self._repeats(term, masks))[..., None]
         return pooled
 
     def _repeats(self, term: _Term, masks: Masks) -> Array:
-        return self._pool({use: masks[use].astype(self.dtype) for use in term.uses})
+        return self._pool(term, lambda use: masks[use].astype(self.dtype))
 
     def _count(self, term: _Term, masks: Masks) -> Array:
         return (self._repeats(term, masks) > 0).sum(0).astype(self.dtype)
 
     def _input_factor(self, term: _Term, masks: Masks) -> Array:
+        if self.thinning:
+            return self._gram(term.input_form, self._input_rows(term, masks))
         matrix, parts, rest = term.matrix, [], []
         for use in term.uses:
             x, expands = self.forward.input_of(use), use not in self.reduced
@@ -150,11 +192,16 @@ class _Meter:
         slope = matrix.slopes[use][0]
         return rows.times(rows.times(counts, slope), slope)
 
-    def _generic(self, gradient: Leaves) -> Leaves:
+    def _diagonals(
+        self, gradient: Leaves, sites: Sites, square: Callable[[Array], Array]
+    ) -> Leaves:
+        if not self.layout.diagonals:
+            return {}
         # Passes have independent signs or columns, so the square of the batch's total gradient
         # has no cross terms between examples on average.
         leaves = {*self.match.refused, *self.match.generic}
-        return {i: gradient[i].astype(self.dtype) ** 2 for i in leaves}
+        generic = {i: gradient[i].astype(self.dtype) ** 2 for i in leaves}
+        return generic | self._elementwise(sites, square)
 
     def _elementwise(self, sites: Sites, square: Callable[[Array], Array]) -> Leaves:
         """For scales and shifts: `square` of the gradients of the rows, which come first."""
@@ -183,14 +230,15 @@ class _Meter:
 
         def total(grads: Array) -> Array:
             # Rows that all samples share, such as a table of positions, hold their sum already.
-            return grads.sum(0) * (1 if len(grads) % mean.samples else mean.samples**0.5)
+            return grads.sum(0, self.dtype) * (
+                1 if len(grads) % mean.samples else mean.samples**0.5
+            )
 
         def of_term(term: _Term, whole: Sums) -> Sums:
             root = jnp.sqrt(reciprocal(whole.rows))[:, None]
-            inputs = root * self._input_rows(term, masks).sum(0)
+            inputs = root * self._input_rows(term, masks).sum(0, self.dtype)
             return centred(whole, inputs, root * total(self._output_rows(term, mean.sites)))
 
-        shares = self._generic(mean.gradient)
-        shares |= self._elementwise(mean.sites, lambda grads: total(grads) ** 2 / len(grads))
+        shares = self._diagonals(mean.gradient, mean.sites, lambda g: total(g) ** 2 / len(g))
         rest = diagonals | {i: diagonals[i] - share for i, share in shares.items()}
         return list(map(of_term, self.terms, sums)), rest

@@ -15,20 +15,32 @@ matmul = functools.partial(jnp.matmul, precision=PRECISION)
 einsum = functools.partial(jnp.einsum, precision=PRECISION)
 
 
+def widened(array: Array) -> Array:
+    """`array` in at least float32."""
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
 def outer_sum(left: Array, right: Array) -> Array:
-    """[row, group, i] and [row, group, j] -> [group, i, j]."""
+    """[row, group, i] and [row, group, j] -> [group, i, j], summed in at least float32."""
+    product = functools.partial(einsum, preferred_element_type=jnp.result_type(left, right, "f"))
     if left.shape[1] == 1:
-        return einsum("ri,rj->ij", left[:, 0], right[:, 0])[None]
-    return einsum("rgi,rgj->gij", left, right)
+        return product("ri,rj->ij", left[:, 0], right[:, 0])[None]
+    return product("rgi,rgj->gij", left, right)
 
 
-def gram(rows: Array) -> Array:
-    """`outer_sum(rows, rows)`. A CPU skips most of the lower half of a wide one."""
-    strips = min(round(rows.shape[-1] / _STRIP), 8)
-    if strips < 2:
+def gram(rows: Array, few: bool = False) -> Array:
+    """`outer_sum(rows, rows)`.
+
+    An accelerator multiplies bfloat16 rows as they are, which is exact. A CPU skips most of the
+    lower half of a wide product, unless the rows are `few`.
+    """
+    strips = 1 if few else min(round(rows.shape[-1] / _STRIP), 8)
+    if strips < 2 and rows.dtype != jnp.bfloat16:
         return outer_sum(rows, rows)
     return lax.platform_dependent(
-        rows, cpu=functools.partial(_by_strips, count=strips), default=lambda a: outer_sum(a, a)
+        rows,
+        cpu=lambda a: _by_strips(widened(a), max(strips, 1)),
+        default=lambda a: outer_sum(a, a),
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -25,6 +25,7 @@ class Objective:
 
     batch: SplitBatch
     weight_decay: Mapping[int, Any]
+    spared: Collection[int]  # the leaves that decoupled decay leaves alone
 
     @functools.cached_property
     def params(self) -> Leaves:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -10,41 +11,61 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import devices, paths
-from kfac_tags._base.errors import check_key, check_number, describe, here
+from kfac_tags._base.errors import check_count, check_key, check_number, describe, here
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.optim import tuning
+from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.observation import Objective
-from kfac_tags.optim.rules.natural import Natural
+from kfac_tags.optim.rules.roles import assign_roles
 from kfac_tags.optim.settings import Setting, Settings, check_setting
 from kfac_tags.optim.step import OptimizerState, Stats, take_step
 
+_LIKE_PARAMETERS = {"last_step", "gradient", "first_moments", "second_moments"}  # fields of a state
+
 
 class Optimizer:
-    """K-FAC for `loss(params, batch)`.
+    """K-FAC for `loss(params, batch)`, with one of two update rules.
 
-    A step is `δ = -learning_rate * P⁻¹ g + momentum * δ_last`, where `P` is the K-FAC matrix under
-    factored Tikhonov damping. It is a pure function, which may be jitted or scanned.
+    With `total_steps`, it is the orthogonal rule under its own schedule, which suits mini-batches.
+    With a layer's momentum `X`, and the inverse fourth roots `L` and `R` of its factors:
+
+        Z = L msign(L X R) R,    δ = -learning_rate · Z / rms(Z) / √fan_in
+
+    Without, it is the natural rule, which tunes itself and suits full and large batches. With the
+    K-FAC matrix `P` under factored Tikhonov damping:
+
+        δ = -learning_rate · P⁻¹ g + momentum · δ_last
+
+    A step is a pure function, which may be jitted or scanned.
 
     Args:
         loss: a function of the parameters and a batch that calls a tagged loss.
-        learning_rate, momentum, damping: a number, an optax schedule, or None for self-tuned.
+        total_steps: the length of the run. The rate warms up, and is zero after the last step.
+        rule: "natural" or "orthogonal", in place of the one that `total_steps` implies.
+        learning_rate, momentum, damping: a number, an optax schedule, or None. The natural rule
+            tunes those that are None, and the orthogonal rule has defaults. With `total_steps`,
+            `learning_rate` is the peak.
         curvature_period, inverse_period: steps between new factors and between new inverses.
-            With None, they start at 1 and lengthen as training settles.
-        norm_constraint: the largest `δᵀPδ` of a step, before momentum is added.
+            With None, the rule chooses them.
+        norm_constraint: the largest `δᵀPδ` of a natural step, before momentum is added.
         weight_decay: adds `weight_decay / 2 * |params|²` to the objective, but not to `stats.loss`.
-        no_decay: the paths of the parameters that weight decay leaves alone.
+        decoupled_decay: a number or a schedule `λ`. As in AdamW, a step also takes away
+            `learning_rate · λ · params`. With `total_steps`, hidden layers have one by default.
+        no_decay: the paths of the parameters that both kinds of weight decay leave alone.
         decay: what is left of the older batches' weight after each update of the factors.
+        mode: as in `Estimator`. By default the natural rule samples, and the orthogonal rule uses
+            the gradient's own backward pass.
         donate: let `step` reuse the memory of `params` and `state`, which are then lost.
         **options: those of `Estimator`; see docs/api.md.
 
     References:
         Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate
-        Curvature, 2015.
+        Curvature, 2015. Jordan et al., Muon: An optimizer for hidden layers in neural networks,
+        2024.
 
     Examples:
         >>> import jax, jax.numpy as jnp, kfac_tags as kt
@@ -62,6 +83,8 @@ class Optimizer:
         self,
         loss: LossFunction,
         *,
+        total_steps: int | None = None,
+        rule: str | None = None,
         learning_rate: Setting | None = None,
         momentum: Setting | None = None,
         damping: Setting | None = None,
@@ -69,9 +92,10 @@ class Optimizer:
         inverse_period: int | None = None,
         norm_constraint: Setting | None = None,
         weight_decay: float = 0.0,
+        decoupled_decay: Setting | None = None,
         no_decay: paths.Paths = (),
         decay: float = 0.8,
-        mode: str = "sampled",
+        mode: str | None = None,
         has_aux: bool = False,
         donate: bool = False,
         **options: Any,
@@ -80,13 +104,21 @@ class Optimizer:
         check_setting("momentum", momentum, below=1)
         check_setting("damping", damping)
         check_setting("norm_constraint", norm_constraint)
+        check_setting("decoupled_decay", decoupled_decay)
+        if total_steps is not None:
+            check_count("total_steps", total_steps)
         check_number(
             "weight_decay", weight_decay, lambda w: 0 <= w < math.inf, "a number of at least 0"
         )
-        self._settings = Settings(learning_rate, momentum, damping, norm_constraint)
+        if rule is None:
+            rule = "natural" if total_steps is None else "orthogonal"
+        refreshing = recipes.Refreshing(curvature_period, inverse_period, decay)
+        self._rule = recipes.make_rule(rule, refreshing, momentum, mode)
+        given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
+        self._settings = recipes.complete(given, self._rule, total_steps)
         self._weight_decay, self._no_decay = weight_decay, no_decay
-        self._analyser = Analyser(loss, Options.of({"mode": mode, "has_aux": has_aux, **options}))
-        self._rule = Natural(curvature_period, inverse_period, decay)
+        options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
+        self._analyser = Analyser(loss, Options.of(options))
         self._guard = FormatGuard()
         self._compiled = jax.jit(
             devices.automatic(self._step, 2), donate_argnums=(0, 1) if donate else ()
@@ -104,27 +136,23 @@ class Optimizer:
                 "as `params`, and leave some of them unfrozen."
             )
         paths.select("no_decay", self._no_decay, params)
-        placed: Any = devices.replicated((params, batch))
-        if placed is not None:
-            leaves, names = jax.tree.leaves(params), analysis.layout.names
-            alike: Any = {
-                names[i]: devices.sharding_of(leaves[i]) or placed for i in analysis.params
-            }
-            averages = self._settings.resolve(analysis).averages
-            placed = OptimizerState(placed, placed, alike, alike if averages else {})
-        return jax.jit(functools.partial(self._empty_state, analysis), out_shardings=placed)(key)
+        empty = functools.partial(self._empty_state, analysis)
+        placed = _shardings(empty, analysis, params, batch, key)
+        return jax.jit(empty, out_shardings=placed)(key)
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
-        layout = analysis.layout
+        layout, settings = analysis.layout, self._settings.resolve(analysis)
 
-        def zeros() -> dict[str, Array]:
-            return {
-                layout.names[i]: jnp.zeros(layout.shapes[i], layout.dtype) for i in analysis.params
-            }
+        def zeros(is_kept: bool) -> dict[str, Array]:
+            leaves = analysis.params if is_kept else ()
+            return layout.named({i: jnp.zeros(layout.shapes[i], layout.dtype) for i in leaves})
 
-        average = zeros() if self._settings.resolve(analysis).averages else {}
-        preconditioner = self._rule.init(analysis, key)
-        return OptimizerState(preconditioner, tuning.init(layout.dtype), zeros(), average)
+        return OptimizerState(
+            self._rule.init(analysis, key),
+            tuning.init(layout.dtype),
+            zeros(settings.repeats_last_step),
+            zeros(settings.averages),
+        )
 
     def step(
         self, params: Any, state: OptimizerState, batch: Any
@@ -140,17 +168,42 @@ class Optimizer:
     ) -> tuple[Any, OptimizerState, Stats]:
         split = SplitBatch(self._analyser, params, batch)
         analysis, settings = split.analysis, self._settings.resolve(split.analysis)
-        if not isinstance(state, OptimizerState) or bool(state.gradient) != settings.averages:
+        kept = (settings.repeats_last_step, settings.averages)
+        if not isinstance(state, OptimizerState) or tuple(map(bool, state[2:])) != kept:
             raise ValueError(
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
-                "settings tuned. Call `step(params, state, batch)` with a state from `init`."
+                "rule and tuned settings. Call `step(params, state, batch)` with one from `init`."
             )
-        check_state(state.preconditioner.sums, analysis.layout)
+        check_state(state.preconditioner.sums, self._rule.measured(analysis))
         spared = paths.select("no_decay", self._no_decay, params)
         idle = isinstance(self._weight_decay, int | float) and self._weight_decay == 0
         decayed = (
             {} if idle else {i: self._weight_decay for i in analysis.params if i not in spared}
         )
-        moved, state, stats = take_step(Objective(split, decayed), self._rule, settings, state)
+        if settings.decays_hidden_only:
+            spared |= set(assign_roles(analysis).of_leaves)
+        moved, state, stats = take_step(
+            Objective(split, decayed, spared), self._rule, settings, state
+        )
         leaves = [moved.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(params))]
         return analysis.layout.tree.unflatten(leaves), state, stats
+
+
+def _shardings(
+    empty: Callable[[Array], OptimizerState],
+    analysis: Analysis,
+    params: Any,
+    batch: Any,
+    key: Array,
+) -> Any:
+    """On a mesh, what is shaped like a parameter is sharded like it, and the rest is replicated."""
+    everywhere = devices.replicated((params, batch))
+    if everywhere is None:
+        return None
+    own = dict(zip(analysis.layout.names, map(devices.sharding_of, jax.tree.leaves(params))))
+
+    def place(path: Any, _: Any) -> Any:
+        is_alike = getattr(path[-2], "name", None) in _LIKE_PARAMETERS
+        return (is_alike and own[path[-1].key]) or everywhere
+
+    return jax.tree.map_with_path(place, jax.eval_shape(empty, key))

@@ -23,6 +23,9 @@ class Settings(NamedTuple):
     momentum: Setting | None
     damping: Setting | None
     norm_constraint: Setting | None
+    decoupled_decay: Setting | None = None  # None is 0
+    decays_hidden_only: bool = False  # whether that decay spares what takes Adam's step
+    repeats_last_step: bool = True  # if not, the rule holds the momentum itself
 
     @property
     def averages(self) -> bool:

@@ -23,7 +23,7 @@ class OptimizerState(NamedTuple):
 
     preconditioner: RuleState
     tuning: tuning.TuningState
-    last_step: dict[str, Array]
+    last_step: dict[str, Array]  # empty if the rule holds the momentum
     gradient: dict[str, Array]  # its average; empty unless step size and momentum are both tuned
 
 
@@ -48,6 +48,8 @@ def take_step(objective: Objective, rule: Rule, settings: Settings, old: Optimiz
     refresh = rule.due(count, settings.damping is None and tuning.needs_inverses(old.tuning, count))
     tune = step_size.due(settings, old.tuning, count)
     step = functools.partial(_step, objective, rule, settings, old)
+    if not rule.separates_idle_steps:
+        return step(refresh, tune)
 
     # Most steps have no periodic work. In a branch of their own, they need not keep the
     # activations to the end, and take little longer than a gradient.
@@ -68,19 +70,23 @@ def _step(
     layout = objective.batch.analysis.layout
     last, average = layout.numbered(old.last_step), layout.numbered(old.gradient)
 
-    observed = observe(objective, rule.request(old.preconditioner, refresh), settings.tunes)
+    request = rule.request(old.preconditioner, objective.batch, refresh)
+    observed = observe(objective, request, settings.tunes)
     context = Context(objective, observed, settings, old.preconditioner.steps, tune)
 
     damping, tuned = step_size.choose_damping(context, old.tuning, last)
-    kept = rule.refresh(old.preconditioner, observed, damping.of_blocks, refresh)
+    kept = rule.refresh(old.preconditioner, observed, damping, refresh)
 
     gradient, average = step_size.average_gradient(context, tuned, average)
     preconditioned, kept = rule.apply(kept, observed, gradient)
     direction = {i: -a for i, a in preconditioned.items()}
 
     move, tuned = step_size.choose_move(context, tuned, damping.value, gradient, direction, last)
+    move = step_size.decayed(context, move)
 
-    new = OptimizerState(kept, tuned, layout.named(move.step), layout.named(average))
+    new = OptimizerState(
+        kept, tuned, layout.named(move.step if last else {}), layout.named(average)
+    )
     return _commit(context, old, new, move, damping.value)
 
 

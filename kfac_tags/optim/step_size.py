@@ -7,10 +7,14 @@ from jax import Array, lax
 
 from kfac_tags._base.numerics import ratio
 from kfac_tags.blocks import statistics
+from kfac_tags.blocks.factors import Kronecker
+from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.forward import Forward, Leaves
-from kfac_tags.kernels.reductions import dot
+from kfac_tags.graph_matcher.heads import find_heads
+from kfac_tags.kernels.reductions import dot, joined
 from kfac_tags.optim import quadratic, tuning
 from kfac_tags.optim.observation import Objective, Observation
+from kfac_tags.optim.rules.base import Damping
 from kfac_tags.optim.settings import Due, Settings, value_at, when
 from kfac_tags.optim.tuning import Quadratic, TuningState
 
@@ -35,13 +39,6 @@ class Context(NamedTuple):
         """This step's value of a setting, or None if it has none."""
         setting, dtype = getattr(self.settings, name), self.objective.batch.analysis.layout.dtype
         return None if setting is None else value_at(setting, self.steps, dtype)
-
-
-class Damping(NamedTuple):
-    """The damping of a step."""
-
-    value: Array
-    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
 
 
 class Move(NamedTuple):
@@ -73,12 +70,33 @@ def choose_damping(
     ridge = value = context.value("damping")
     if value is None or ridge is None:
         elements = sum(a.size for a in objective.params.values())
-        mean = statistics.total_trace(statistics.estimate(context.observed.sums)) / elements
-        tuned = tuning.bound_damping(tuned, mean, analysis.width_per_row)
+        curvature = statistics.estimate(context.observed.sums)
+        mean = statistics.total_trace(curvature) / elements
+        weakest = _weakest_output(analysis, curvature) if analysis.learns_variance else mean
+        tuned = tuning.bound_damping(
+            tuned, mean, jnp.minimum(weakest, mean), analysis.width_per_row
+        )
         value = jnp.where(tuned.damping > 0, tuned.damping, 1)
         ridge = value + tuned.untagged
     decays, weights = objective.weight_decay, analysis.layout.weights
     return Damping(value, {name: ridge + decays.get(i, 0) for name, i in weights.items()}), tuned
+
+
+def _weakest_output(analysis: Analysis, curvature: statistics.Curvature) -> Array:
+    """The least mean eigenvalue of one output of an output layer, or of one diagonal.
+
+    A mean's curvature grows as its learned variance falls, and the variance's own does not. A
+    damping that suits the mean would hold the variance still.
+    """
+    heads, found = (
+        find_heads(analysis.match),
+        [a.mean()[None] for a in curvature.diagonals.values()],
+    )
+    for matrix, block in zip(analysis.match.matrices, analysis.layout.blocks):
+        if matrix in heads:
+            found.append(Kronecker.of(curvature.blocks[block.name]).diagonal().mean(1).ravel())
+    means = joined([*found, jnp.zeros(1, analysis.layout.dtype)])
+    return jnp.where(means > 0, means, jnp.inf).min()
 
 
 def average_gradient(context: Context, tuned: TuningState, old: Leaves) -> tuple[Leaves, Leaves]:
@@ -116,6 +134,19 @@ def choose_move(
     return move._replace(rate=best_rate if rate is None else rate), tuned
 
 
+def decayed(context: Context, move: Move) -> Move:
+    """`move` with decoupled weight decay, which enters neither the momentum nor the tuning."""
+    objective, decay = context.objective, context.value("decoupled_decay")
+    if decay is None:
+        return move
+    shrunk = {
+        i: ((1 - move.rate * decay) * objective.params[i] + move.step[i]).astype(a.dtype)
+        for i, a in move.params.items()
+        if i not in objective.spared
+    }
+    return move._replace(params=move.params | shrunk, numbers=[*move.numbers, decay])
+
+
 def _move(
     context: Context, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
 ) -> tuple[Move, Array]:
@@ -123,7 +154,7 @@ def _move(
     objective, used, constraint = context.objective, rate, context.value("norm_constraint")
     if constraint is not None:
         used = jnp.minimum(rate, jnp.sqrt(ratio(constraint, size, jnp.inf)))
-    step = {i: used * direction[i] + momentum * last[i] for i in last}
+    step = {i: used * a + momentum * last[i] if last else used * a for i, a in direction.items()}
     params = {
         i: (objective.params[i] + step[i]).astype(a.dtype)
         for i, a in objective.batch.params.items()
@@ -164,8 +195,9 @@ def _best_multiples(
     averaged = size - other[0, 0] - damping * lengths[0, 0]
     # A fixed momentum adds up the new part of many steps, so that part gets less room.
     bounded = step if momentum is None else step.at[1].set(0) / jnp.sqrt(1 - momentum**2)
-    norm = _parameter_norm(context.objective)
-    factor = tuning.shrinkage(tuned, context.steps, approximation, bounded, averaged, norm)
+    objective, norm = context.objective, _parameter_norm(context.objective)
+    others = objective.batch.analysis.has_untagged_term or bool(objective.weight_decay)
+    factor = tuning.shrinkage(tuned, context.steps, approximation, bounded, averaged, norm, others)
     if rate is not None:
         best = ratio(-slopes @ bounded, bounded @ approximation.curvature @ bounded, 1)
         factor = jnp.clip(best, 0, factor)

@@ -15,9 +15,10 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.optim import recipes
 from kfac_tags.optim.observation import Evaluation, observe_factors
-from kfac_tags.optim.rules.base import RuleState
-from kfac_tags.optim.rules.natural import Natural
+from kfac_tags.optim.rules import orthogonal
+from kfac_tags.optim.rules.base import Damping, RuleState
 from kfac_tags.optim.settings import Setting, check_setting, value_at
 
 
@@ -25,8 +26,10 @@ def scale_by_kfac(
     loss: LossFunction,
     example_batch: chex.ArrayTree,
     *,
-    damping: Setting,
     key: chex.PRNGKey,
+    rule: str = "natural",
+    damping: Setting | None = None,
+    momentum: Setting | None = None,
     curvature_period: int | None = None,
     inverse_period: int | None = None,
     decay: float = 0.8,
@@ -39,13 +42,16 @@ def scale_by_kfac(
 
         (A + π √damping I)⁻¹ G (B + √damping / π I)⁻¹.
 
+    With `rule="orthogonal"` it becomes the direction of that rule in `Optimizer`, momentum included.
+
     Like optax's `scale_by_*`, it keeps the sign. Frozen parameters get zero updates. So do all if
     the updates or the new factors are not finite, and the state then stays as it was.
 
     Args:
-        loss, curvature_period, inverse_period, decay, **options: as in `Optimizer`.
+        loss, rule, curvature_period, inverse_period, decay, **options: as in `Optimizer`.
         example_batch: gives the shapes of a batch.
-        damping: a number or an optax schedule.
+        damping: a number or an optax schedule. Only the orthogonal rule has a default.
+        momentum: that of the orthogonal rule.
         key: draws the signs of the backward passes.
 
     Returns:
@@ -64,27 +70,35 @@ def scale_by_kfac(
         >>> print((w - updates).round(3))
         [1.  0.1]
     """
-    if damping is None:
+    refreshing = recipes.Refreshing(curvature_period, inverse_period, decay)
+    chosen = recipes.make_rule(rule, refreshing, momentum, options.get("mode"))
+    if rule == "natural" and damping is None:
         raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")
-    check_setting("damping", damping)
+    if rule == "natural" and momentum is not None:
+        raise ValueError(
+            f"The natural rule of `scale_by_kfac` ({here()}) holds no momentum. Chain it with "
+            "`optax.sgd(rate, momentum)`."
+        )
+    ridge = orthogonal.DAMPING if damping is None else damping
+    check_setting("damping", ridge)
+    check_setting("momentum", momentum, below=1)
     check_key(key)
-    analyser = Analyser(loss, Options.of(options))
-    rule, guard = Natural(curvature_period, inverse_period, decay), FormatGuard()
+    analyser, guard = Analyser(loss, Options.of(options)), FormatGuard()
 
     def init(params: Any) -> RuleState:
-        return rule.init(analyser.for_batch(params, example_batch), key)
+        return chosen.init(analyser.for_batch(params, example_batch), key)
 
     def precondition(grads: Leaves, state: Any, params: Any, batch: Any) -> Any:
         split = SplitBatch(analyser, params, batch)
         layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
-        check_state(getattr(state, "sums", state), layout)
+        check_state(getattr(state, "sums", state), chosen.measured(split.analysis))
         devices.check_shared("The gradient", trained, split.devices.axes)
-        dampings = dict.fromkeys(layout.weights, value_at(damping, state.steps, layout.dtype))
+        value, due = value_at(ridge, state.steps, layout.dtype), chosen.due(state.steps)
+        dampings = Damping(value, dict.fromkeys(layout.weights, value))
 
-        due = rule.due(state.steps)
-        observed = observe_factors(split, rule.request(state, due), Evaluation(trained))
-        state = rule.refresh(state, observed, dampings, due)
-        scaled, state = rule.apply(state, observed, trained)
+        observed = observe_factors(split, chosen.request(state, split, due), Evaluation(trained))
+        state = chosen.refresh(state, observed, dampings, due)
+        scaled, state = chosen.apply(state, observed, trained)
 
         updates = {
             i: jnp.where(observed.healthy, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)

@@ -25,6 +25,8 @@ LEAST_DAMPING = (1e-3, 0.3)  # the range of its floor on noisy batches, in mean 
 MOST_DAMPING = 1e4
 PERIOD = 5  # steps between changes of the damping, and between measurements on noisy batches
 DOUBLINGS = (20, 80)  # the steps at which that period doubles on noisy batches
+JUMP = 100.0  # a loss that rises by this factor means that the data has changed
+EXPONENT_AFTER_JUMP = 2.0  # stands in while the slower average still holds the old loss
 SETTLE = 5  # steps that all measure their approximation
 
 
@@ -70,14 +72,23 @@ def distrust(state: TuningState) -> Array:
     return jnp.clip(5 * state.noise, 1e-6, 1)
 
 
+def age(state: TuningState, count: Array) -> Array:
+    """The steps since the start, or about those since the loss last jumped.
+
+    After a jump, `earlier` gains `4 / count` of the new loss at each step, and so counts them.
+    """
+    since = count / 4 * ratio(state.earlier, state.recent)
+    return jnp.where(state.recent > 4 * state.earlier, since.astype(count.dtype), count)
+
+
 def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:
     """The decay of the gradient's average, and the part of the gradient that is added to it."""
-    horizon = jnp.minimum(5 + count / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
+    horizon = jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
     return (1 - 1 / horizon) * distrust(state), LOOKAHEAD * distrust(state)
 
 
 def _period(state: TuningState, count: Array) -> Array:
-    doublings = (count >= jnp.array(DOUBLINGS)).sum()
+    doublings = (age(state, count) >= jnp.array(DOUBLINGS)).sum()
     return jnp.where(distrust(state) < 1, PERIOD, PERIOD * 2**doublings)
 
 
@@ -99,27 +110,35 @@ def needs_measurement(state: TuningState, count: Array) -> Array:
 
     On noisy batches the trust region decides most steps, and an estimate serves as well.
     """
-    return ends_period(state, count) | (count < SETTLE) | (distrust(state) < 1)
+    return ends_period(state, count) | (age(state, count) < SETTLE) | (distrust(state) < 1)
 
 
 def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> TuningState:
     """Takes in a new batch: its `slope` along the last step, and the loss that is left."""
     miss = jnp.minimum(ratio(jnp.abs(slope - state.slope), state.bend, state.noise), 1)
+    has_jumped = excess > JUMP * jnp.maximum(state.recent, state.earlier)
+    horizon = jnp.where(has_jumped, 1, 1 + age(state, count) / 16).astype(excess.dtype)
     return state._replace(
+        damping=jnp.where(has_jumped, 0, state.damping),
         noise=state.noise + (miss - state.noise) / 4,
-        recent=state.recent + (excess - state.recent) / (1 + count / 16).astype(excess.dtype),
+        recent=state.recent + (excess - state.recent) / horizon,
         earlier=state.earlier + (excess - state.earlier) / (1 + count / 4).astype(excess.dtype),
     )
 
 
-def bound_damping(state: TuningState, mean_eigenvalue: Array, width: float) -> TuningState:
-    """`width` is that of a typical factor, divided by the rows that one batch gives it."""
+def bound_damping(
+    state: TuningState, mean_eigenvalue: Array, unit: Array, width: float
+) -> TuningState:
+    """Keeps the damping between its floor and its ceiling.
+
+    Args:
+        unit: the curvature that the floor is a part of.
+        width: that of a typical factor, divided by the rows that one batch gives it.
+    """
     damping = jnp.where(state.damping > 0, state.damping, mean_eigenvalue)
     floor = min(max(0.08 * width**2, LEAST_DAMPING[0]), LEAST_DAMPING[1])
     least, most = floor * distrust(state), MOST_DAMPING
-    return state._replace(
-        damping=jnp.clip(damping, least * mean_eigenvalue, most * mean_eigenvalue)
-    )
+    return state._replace(damping=jnp.clip(damping, least * unit, most * mean_eigenvalue))
 
 
 def adapt_damping(state: TuningState, count: Array, change: Array, predicted: Array) -> Array:
@@ -155,18 +174,26 @@ def shrinkage(
     step: Array,
     averaged: Array,
     norm: Array,
+    has_other_terms: bool,
 ) -> Array:
     """The factor that brings `step` into the trust region.
 
     Args:
         averaged: `ΔᵀFΔ` under the averaged K-FAC matrix, which a small batch may fall short of.
         norm: of the parameters; infinite if a long step cannot leave the approximation's range.
+        has_other_terms: whether the objective has weight decay or an untagged term.
     """
     # The two averages lag by about 1/17 and 1/5 of the steps, which makes this the exponent of
     # a power law.
     exponent = jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
-    progress = jnp.maximum(exponent, LEAST_EXPONENT) / (count + 1).astype(exponent.dtype)
-    budget = jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE) * state.recent
+    exponent = jnp.where(age(state, count) < count, EXPONENT_AFTER_JUMP, exponent)
+    progress = jnp.maximum(exponent, LEAST_EXPONENT) / (age(state, count) + 1).astype(
+        exponent.dtype
+    )
+    # `recent` knows only the tagged losses. If there are other terms, they may fall by more.
+    gain = ratio((quadratic.slopes @ step) ** 2, 2 * step @ quadratic.curvature @ step)
+    left = jnp.maximum(state.recent, gain) if has_other_terms else state.recent
+    budget = jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE) * left
     spent = jnp.maximum(step @ quadratic.tagged @ step, step[0] ** 2 * averaged)
     by_loss = jnp.sqrt(ratio(budget, spent, jnp.inf))
     by_length = ratio(

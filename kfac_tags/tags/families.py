@@ -145,7 +145,12 @@ class Normal(Family):
         return (mean, noise[1] / (math.sqrt(2) * variance)) if len(inputs) == 2 else (mean,)
 
     def excess(self, inputs: Inputs, targets: Any) -> Array:
-        return (inputs[0] - targets) ** 2 / self._variance(inputs) / 2
+        misfit = (inputs[0] - targets) ** 2 / self._variance(inputs)
+        if self.variance is not None:
+            return misfit / 2
+        # A learned variance can fall to the squared error, which may gain more than a better mean.
+        least = jnp.finfo(misfit.dtype).eps ** 2
+        return jnp.maximum(misfit, misfit - 1 - jnp.log(jnp.maximum(misfit, least))) / 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from jax import Array
 
 from kfac_tags._base.errors import check_count, check_number
+from kfac_tags.blocks.layout import Layout
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Leaves
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.settings import Due
@@ -34,6 +35,13 @@ class RefreshDue(NamedTuple):
     inverses: Due = False
 
 
+class Damping(NamedTuple):
+    """The damping of a step."""
+
+    value: Array
+    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
+
+
 State = TypeVar("State", bound=RuleState)
 
 
@@ -43,6 +51,10 @@ class Rule(abc.ABC, Generic[State]):
 
     After an observation that is not healthy, a rule leaves its state as it was.
     """
+
+    # Whether the steps with no periodic work are worth a program of their own, which frees its
+    # activations early but must be compiled.
+    separates_idle_steps: ClassVar[bool] = False
 
     curvature_period: int | None
     inverse_period: int | None
@@ -54,6 +66,10 @@ class Rule(abc.ABC, Generic[State]):
                 check_count(name, getattr(self, name))
         check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
 
+    def measured(self, analysis: Analysis) -> Layout:
+        """The blocks and the diagonals that the rule keeps sums for."""
+        return analysis.layout
+
     @abc.abstractmethod
     def init(self, analysis: Analysis, key: Array) -> State:
         """The state before the first step."""
@@ -63,18 +79,14 @@ class Rule(abc.ABC, Generic[State]):
         """What step `count` refreshes. `early` cuts the inverses' default period short."""
 
     @abc.abstractmethod
-    def request(self, state: State, due: RefreshDue) -> Request:
+    def request(self, state: State, batch: SplitBatch, due: RefreshDue) -> Request:
         """What the step is to measure on its batch."""
 
     @abc.abstractmethod
     def refresh(
-        self, state: State, observed: Observation, dampings: Mapping[str, Array], due: RefreshDue
+        self, state: State, observed: Observation, damping: Damping, due: RefreshDue
     ) -> State:
-        """Takes in the observed sums, renews the inverses if that is `due`, and counts the step.
-
-        Args:
-            dampings: by the name of each block and diagonal.
-        """
+        """Takes in the observed sums, renews the inverses if that is `due`, and counts the step."""
 
     @abc.abstractmethod
     def apply(self, state: State, observed: Observation, gradient: Leaves) -> tuple[Leaves, State]:

@@ -1,6 +1,5 @@
 """The natural gradient `P⁻¹g`, where `P` is the damped K-FAC matrix (Martens and Grosse, 2015)."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,10 +10,11 @@ from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.statistics import Curvature, EstimatorState
 from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.measure import measure
 from kfac_tags.optim.observation import Observation, Request
-from kfac_tags.optim.rules.base import RefreshDue, Rule
+from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
 from kfac_tags.optim.settings import Due, is_due, when
 
 _LONGEST_CURVATURE_PERIOD, _LONGEST_INVERSE_PERIOD = 8, 16
@@ -32,6 +32,8 @@ class PreconditionerState(NamedTuple):
 class Natural(Rule[PreconditionerState]):
     """Multiplies the gradient by the inverse of the damped K-FAC matrix."""
 
+    separates_idle_steps = True
+
     def init(self, analysis: Analysis, key: Array) -> PreconditionerState:
         sums = statistics.empty_state(analysis.layout)
         shapes = jax.eval_shape(statistics.estimate, sums)
@@ -44,20 +46,20 @@ class Natural(Rule[PreconditionerState]):
         inverses = is_due(count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
         return RefreshDue(factors, inverses | early if self.inverse_period is None else inverses)
 
-    def request(self, state: PreconditionerState, due: RefreshDue) -> Request:
+    def request(self, state: PreconditionerState, batch: SplitBatch, due: RefreshDue) -> Request:
         return Request(state.sums, self.decay, state.key, state.steps, due.factors, measure)
 
     def refresh(
         self,
         state: PreconditionerState,
         observed: Observation,
-        dampings: Mapping[str, Array],
+        damping: Damping,
         due: RefreshDue,
     ) -> PreconditionerState:
         devices = observed.batch.devices
         inverse = when(
             due.inverses is not False and observed.healthy & due.inverses,
-            lambda: damped_inverse(statistics.estimate(observed.sums), dampings, devices),
+            lambda: damped_inverse(statistics.estimate(observed.sums), damping.of_blocks, devices),
             lambda: state.inverse,
         )
         steps = state.steps + observed.healthy

@@ -1,0 +1,69 @@
+"""GPT-2 in plain JAX with LoRA adapters, and its published weights."""
+
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Weights = dict[str, Array]  # by their names in the checkpoint
+Adapters = dict[str, dict[str, Array]]  # by the name of the layer
+
+
+class Pretrained(NamedTuple):
+    weights: Weights
+    heads: int
+    encode: Callable[[str], list[int]]
+
+
+def load(name: str = "distilbert/distilgpt2") -> Pretrained:
+    """A model of the GPT-2 family, by its name on the Hugging Face hub or from a folder."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
+    def file(part: str) -> str:
+        return f"{name}/{part}" if pathlib.Path(name).is_dir() else hf_hub_download(name, part)
+
+    stored = load_file(file("model.safetensors"))
+    weights = {key.removeprefix("transformer."): jnp.asarray(a) for key, a in stored.items()}
+    heads = json.loads(pathlib.Path(file("config.json")).read_text())["n_head"]
+    tokenizer = Tokenizer.from_file(file("tokenizer.json")).compile()
+    return Pretrained(weights, heads, lambda text: tokenizer.encode(text).ids)
+
+
+def init_adapters(weights: Weights, seed: int, rank: int = 8) -> Adapters:
+    """An adapter for each dense layer of the blocks. Each starts as zero (Hu et al., 2021)."""
+    rng = np.random.default_rng(seed)
+
+    def adapter(inputs: int, outputs: int) -> dict[str, Array]:
+        down = rng.standard_normal((inputs, rank), np.float32) / np.float32(inputs**0.5)
+        return {"down": jnp.asarray(down), "up": jnp.zeros((rank, outputs))}
+
+    dense = sorted(key for key in weights if ".c_" in key and key.endswith(".weight"))
+    return {key.removesuffix(".weight"): adapter(*weights[key].shape) for key in dense}
+
+
+def logits(weights: Weights, adapters: Adapters, tokens: Any, heads: int) -> Array:
+    """[batch, position] -> [batch, position, vocabulary]."""
+
+    def norm(name: str, x: Array) -> Array:
+        return jax.nn.standardize(x) * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    def dense(name: str, x: Array) -> Array:
+        y = x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+        return y + x @ adapters[name]["down"] @ adapters[name]["up"] if name in adapters else y
+
+    h = weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]]
+    for i in range(sum(key.endswith("ln_1.weight") for key in weights)):
+        fused = dense(f"h.{i}.attn.c_attn", norm(f"h.{i}.ln_1", h))
+        q, k, v = (a.reshape(*tokens.shape, heads, -1) for a in jnp.split(fused, 3, -1))
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(h.shape)
+        h += dense(f"h.{i}.attn.c_proj", mixed)
+        hidden = jax.nn.gelu(dense(f"h.{i}.mlp.c_fc", norm(f"h.{i}.ln_2", h)))
+        h += dense(f"h.{i}.mlp.c_proj", hidden)
+    return jnp.einsum("btd,vd->btv", norm("ln_f", h), weights["wte.weight"])

@@ -1,0 +1,79 @@
+"""From an optimizer's arguments to its rule and its settings, with each rule's defaults."""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base.errors import check_choice, here
+from kfac_tags.optim.rules import orthogonal
+from kfac_tags.optim.rules.base import Rule
+from kfac_tags.optim.rules.natural import Natural
+from kfac_tags.optim.rules.orthogonal import Orthogonal
+from kfac_tags.optim.settings import Setting, Settings
+
+WARM_UP, COOL_DOWN = 0.05, 0.6  # the parts of a run in which the rate rises and falls
+# The orthogonal rule's peak rate and weight decay in a short run. Both fall in longer ones.
+PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 3
+
+
+class Refreshing(NamedTuple):
+    """The arguments that say how a rule keeps its factors."""
+
+    curvature_period: int | None
+    inverse_period: int | None
+    decay: float
+
+
+def make_rule(
+    name: str, refreshing: Refreshing, momentum: Setting | None, mode: str | None
+) -> Rule:
+    """The rule called `name`. Only the orthogonal one holds a `momentum` itself."""
+    check_choice("rule", name, ("natural", "orthogonal"))
+    if name == "natural":
+        return Natural(*refreshing)
+    momentum = orthogonal.MOMENTUM if momentum is None else momentum
+    return Orthogonal(*refreshing, momentum, from_gradient=mode is None)
+
+
+def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
+    """`given`, with the defaults of `rule` and the schedule over `total_steps`."""
+    if isinstance(rule, Orthogonal):
+        if given.norm_constraint is not None:
+            raise ValueError(
+                f"`norm_constraint` ({here()}) bounds a natural gradient, and the orthogonal "
+                'rule\'s steps have a fixed size. Leave it out, or pass rule="natural".'
+            )
+        damping = orthogonal.DAMPING if given.damping is None else given.damping
+        given = given._replace(momentum=rule.momentum, damping=damping, repeats_last_step=False)
+        if given.rate is None:
+            rate = _open_ended if total_steps is None else PEAK * _shrinkage(total_steps)
+            given = given._replace(rate=rate)
+        if given.decoupled_decay is None and total_steps is not None:
+            decay = DECOUPLED_DECAY * _shrinkage(total_steps)
+            given = given._replace(decoupled_decay=decay, decays_hidden_only=True)
+    if total_steps is None:
+        return given
+    if given.rate is None or callable(given.rate):
+        raise ValueError(
+            f"With `total_steps` ({here()}), `learning_rate` is the peak of a built-in schedule. "
+            "Pass a number, or leave out `total_steps`."
+        )
+    return given._replace(rate=functools.partial(_trapezoid, given.rate, total_steps))
+
+
+def _shrinkage(total_steps: int) -> float:
+    return max(total_steps / SHORT_RUN, 1) ** EXPONENT
+
+
+def _trapezoid(peak: Array | float, total_steps: int, count: Array) -> Array:
+    """The rate in the middle of step `count`. After the last step it is zero."""
+    used = (count + 0.5) / total_steps
+    return peak * jnp.clip(jnp.minimum(used / WARM_UP, (1 - used) / COOL_DOWN), 0, 1)
+
+
+def _open_ended(count: Array) -> Array:
+    """Without a horizon: a warm-up, and then half the peak of a run that ends now."""
+    warmed = jnp.minimum((count + 0.5) / (WARM_UP * SHORT_RUN), 1)
+    return warmed * PEAK / 2 * jnp.maximum(count / SHORT_RUN, 1) ** EXPONENT

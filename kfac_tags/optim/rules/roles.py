@@ -1,0 +1,54 @@
+"""Which parameters the orthogonal rule orthogonalises, and how large each one's step is.
+
+A matrix is drawn with elements of about `1 / √fan_in`, and moves by that much times the rate.
+"""
+
+import collections
+import dataclasses
+import math
+from typing import NamedTuple
+
+from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.graph_matcher.heads import find_heads
+from kfac_tags.graph_matcher.matrices import Matrix
+
+VECTOR_SIZE = 0.3  # of the step of a scale or a shift
+LONGEST_ASPECT = 4  # a hidden block's fan-in counts as at least its outputs divided by this
+
+
+class Roles(NamedTuple):
+    """Hidden blocks are orthogonalised, and everything else takes Adam's step."""
+
+    layout: Layout  # the hidden blocks, and as diagonals the leaves that they do not fill
+    of_blocks: dict[Block, float]  # the root mean square of a step at a rate of 1
+    of_leaves: dict[int, float]  # Adam's rate, as a multiple of the rate
+
+
+def assign_roles(analysis: Analysis) -> Roles:
+    """Every block is hidden, but for embeddings and output layers.
+
+    Their rows or columns are seen at very different rates, which orthogonalising would even out.
+    """
+    layout, match, heads = analysis.layout, analysis.match, find_heads(analysis.match)
+    of_blocks, of_leaves = {}, dict.fromkeys(analysis.params, VECTOR_SIZE)
+    covered: collections.Counter[int] = collections.Counter()
+    for leaf in (*match.refused, *match.generic):
+        of_leaves[leaf] = min(math.prod(layout.shapes[leaf][:-1]) ** -0.5, VECTOR_SIZE)
+    for matrix, block in zip(match.matrices, layout.blocks):
+        if matrix in heads or any(use.one_hot for use in matrix.uses):
+            of_leaves |= dict.fromkeys(block.source.leaves, _adam_size(matrix))
+        else:
+            # An adapter's second half has so few inputs that it would swamp the layer it adapts.
+            least = block.source.shape[2] / LONGEST_ASPECT
+            of_blocks[block] = max(block.source.shape[1] - matrix.has_bias, least) ** -0.5
+            covered.update(matrix.covers)
+    rest = {i: size for i, size in of_leaves.items() if covered[i] < math.prod(layout.shapes[i])}
+    hidden = dataclasses.replace(layout, blocks=tuple(of_blocks), diagonals=tuple(rest))
+    return Roles(hidden, of_blocks, rest)
+
+
+def _adam_size(matrix: Matrix) -> float:
+    """A lookup has a fan-in of 1. A tied embedding gets the geometric mean of its two sizes."""
+    fan_ins = {1 if use.one_hot else use.source.shape[1] for use in matrix.uses}
+    return math.prod(fan_ins) ** (-0.5 / len(fan_ins))

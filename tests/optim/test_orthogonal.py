@@ -1,0 +1,245 @@
+"""The orthogonal rule against its formula in NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import kfac_tags as kt
+from kfac_tags.kernels import polar
+from tests import models
+from tests.checkpointed import restore, save
+from tests.reference import assert_close, draw, normal
+
+KEY = jax.random.key(0)
+RATE, BETA, RHO, DECAY = 0.05, 0.8, 0.02, 0.1
+SETTINGS = {"momentum": BETA, "damping": RHO, "curvature_period": 2, "inverse_period": 3}
+
+
+def network(p, x, taps=(0, 0)):
+    first = jnp.tanh(x @ p["w"] + p["b"] + taps[0]) * p["scale"]
+    second = jnp.tanh(first @ p["v"] + taps[1])
+    return first, second @ p["head"]
+
+
+def loss(p, x):
+    return kt.squared_error(network(p, x)[1], x[:, :2]).mean()
+
+
+def problem():
+    return draw(w=(3, 5), b=(5,), scale=(5,), v=(5, 4), head=(4, 2)), normal(5, 16, 3)
+
+
+def msign(matrix):
+    u, s, vt = np.linalg.svd(matrix, full_matrices=False)
+    s /= np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return (u * s) @ vt
+
+
+def root(factor):
+    values, vectors = np.linalg.eigh(factor)
+    return (vectors * (values / values.mean() + RHO) ** -0.25) @ vectors.T
+
+
+@functools.cache
+def textbook():
+    """The parameters after all batches of `problem`."""
+    with jax.enable_x64():
+        p, xs = jax.tree.map(np.array, problem())
+        plain = lambda p, taps, x: jnp.mean((network(p, x, taps)[1] - x[:, :2]) ** 2)
+        gradient = jax.jit(jax.grad(plain, (0, 1)))
+        mean, square, factors = dict.fromkeys(p, 0), dict.fromkeys(p, 0), [0] * 4
+        for t, x in enumerate(xs):
+            g, cotangents = jax.device_get(gradient(p, (np.zeros((16, 5)), np.zeros((16, 4))), x))
+            rows = [np.c_[x, np.ones(16)], cotangents[0], np.array(network(p, x)[0]), cotangents[1]]
+            if t % 2 == 0:
+                factors = [0.8 * old + a.T @ a for old, a in zip(factors, rows)]
+            if t % 3 == 0:
+                roots = list(map(root, factors))
+            mean = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in p}
+            square = {k: 0.95 * square[k] + 0.05 * g[k] ** 2 for k in p}
+            ahead = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in p}
+
+            def unit(x, left, right, fan_in):
+                z = left @ msign(left @ x @ right) @ right
+                return z / np.sqrt(np.mean(z**2) * fan_in)
+
+            joint = unit(np.vstack([ahead["w"], ahead["b"]]), *roots[:2], 3)
+            step = {"w": joint[:3], "b": joint[3], "v": unit(ahead["v"], *roots[2:], 5)}
+            for k, size in (("scale", 0.3), ("head", 4**-0.5)):
+                spread = np.sqrt(square[k] / (1 - 0.95 ** (t + 1))) + 1e-8
+                step[k] = size * mean[k] / (1 - BETA ** (t + 1)) / spread
+            p = {k: p[k] - RATE * (step[k] + DECAY * p[k]) for k in p}
+        return p
+
+
+def optimizer(**options):
+    fixed = {"rule": "orthogonal", "learning_rate": RATE, "decoupled_decay": DECAY}
+    return kt.Optimizer(loss, **fixed, **SETTINGS, **options)
+
+
+def run(step, params, state, xs):
+    for x in xs:
+        params, state, _ = step(params, state, x)
+    return params, state
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 6}, {"mode": "empirical"}])
+def test_steps_follow_the_formula(options):
+    (params, xs), opt = problem(), optimizer(**options)
+    assert_close(run(opt.step, params, opt.init(params, xs[0], key=KEY), xs)[0], textbook(), 1e-7)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.eight_devices
+@pytest.mark.parametrize("style", ["shardings", "shard_map"])
+def test_devices_change_nothing(style):
+    (params, xs), mesh = problem(), jax.make_mesh((8,), ("data",))
+    params = jax.device_put(params, NamedSharding(mesh, P()))
+    xs = [jax.device_put(x, NamedSharding(mesh, P("data"))) for x in xs]
+    opt = optimizer(axis_name="data" if style == "shard_map" else None)
+    step, specs = opt.step, (P(), P(), P("data"))
+    if style == "shard_map":
+        step = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=P()))
+    assert_close(run(step, params, opt.init(params, xs[0], key=KEY), xs)[0], textbook(), 1e-7)
+
+
+@pytest.mark.usefixtures("x64")
+def test_bad_batches_and_a_checkpoint_change_nothing(tmp_path):
+    (params, xs), opt = problem(), optimizer()
+    fresh = params, opt.init(params, xs[0], key=KEY)
+    carry = fresh
+    for i, x in enumerate(xs):
+        *same, stats = opt.step(*carry, x.at[0, 0].set(jnp.nan))
+        assert stats.skipped
+        assert_close(tuple(same), carry, 0)
+        carry = opt.step(*carry, x)[:2]
+        if i == 1:
+            save(tmp_path / "run", carry)
+            carry = restore(tmp_path / "run", fresh)
+    assert_close(carry[0], textbook(), 1e-7)
+
+
+@pytest.mark.usefixtures("x64")
+def test_transformation_follows_the_formula():
+    params, xs = problem()
+    kfac = kt.scale_by_kfac(loss, xs[0], key=KEY, rule="orthogonal", **SETTINGS)
+    tx = optax.chain(kfac, optax.add_decayed_weights(DECAY), optax.scale(-RATE))
+
+    def step(params, state, x):
+        updates, state = tx.update(jax.grad(loss)(params, x), state, params, batch=x)
+        return optax.apply_updates(params, updates), state, None
+
+    assert_close(run(jax.jit(step), params, tx.init(params), xs)[0], textbook(), 1e-7)
+
+
+@pytest.mark.parametrize(("platform", "tolerance"), [("cpu", 2e-3), ("default", 0.1)])
+@pytest.mark.parametrize("shape", [(24, 70), (70, 24)])
+def test_each_platforms_sign_equals_that_from_the_svd(platform, tolerance, shape, monkeypatch):
+    monkeypatch.setattr(lax, "platform_dependent", lambda *a, **of: of[platform](*a))
+    full = np.array(normal(*shape))
+    stack = np.stack([full, 1e12 * full, 1e-12 * full, 0 * full, np.outer(full[:, 0], full[0])])
+    found = jax.jit(lambda a: polar.evaluate(lambda sign, a: sign(a), a))(np.float32(stack))
+    assert_close(found[:4], np.stack([msign(np.float64(full))] * 3 + [0 * full]), tolerance)
+    # Rounding is all that a matrix of rank one has in its other directions.
+    assert np.linalg.norm(found[4], 2) < 1.3
+
+
+def hidden_blocks(model, params, x, **options):
+    opt = kt.Optimizer(
+        lambda p, x: kt.squared_error(model(p, x), 0.0).mean(), total_steps=1, **options
+    )
+    state = jax.eval_shape(lambda: opt.init(params, x, key=KEY))
+    return {name[8:-2]: roots[0].shape for name, roots in state.preconditioner.roots.items()}
+
+
+def test_embeddings_and_the_output_layer_are_left_to_adam_and_stacks_are_split():
+    def model(p, ids):
+        h, _ = lax.scan(lambda h, w: (h + jnp.tanh(h @ w), None), p["table"][ids], p["stack"])
+        return jnp.tanh(h @ p["head"]) / 2 + h @ p["table"].T
+
+    params = draw(table=(7, 4), stack=(3, 4, 4), head=(4, 7))
+    assert hidden_blocks(model, params, jnp.arange(5)) == {"stack": (3, 4, 4)}
+
+
+def test_an_adapter_under_a_frozen_output_layer_is_hidden():
+    model = lambda p, x: (x + x @ p["down"] @ p["up"]) @ p["head"]
+    params = draw(down=(4, 2), up=(2, 4), head=(4, 3))
+    assert set(hidden_blocks(model, params, normal(5, 4), frozen="head")) == {"down", "up"}
+
+
+def test_thinned_rows_visit_every_position():
+    """Each of the 64 positions has an input of its own, so the factor counts the rows read."""
+    x = jnp.tile(jnp.eye(64), (64, 1, 1))
+    model = lambda p, x: kt.squared_error(jnp.tanh(x @ p["w"]) @ p["head"], 1.0).mean()
+    params, opt = draw(w=(64, 3), head=(3, 1)), kt.Optimizer(model, total_steps=10)
+    state = opt.step(params, opt.init(params, x, key=KEY), x)[1]
+    (sums,) = state.preconditioner.sums.blocks["params['w']"]
+    counts = np.diag(sums.inputs[0])
+    assert 512 <= counts.sum() == sums.rows[0] <= 1024
+    assert counts.max() - counts.min() <= 1
+
+
+def test_total_steps_warms_up_to_the_peak_and_decays_to_zero():
+    params, xs = problem()
+    opt = kt.Optimizer(loss, total_steps=100, learning_rate=0.02)
+    rates = np.array(models.train(opt, params, xs[0], 16, 102)[1].learning_rate)
+    np.testing.assert_allclose(rates[5:40], 0.02, rtol=1e-6)
+    assert (np.diff(rates[:5]) > 0).all()
+    assert (np.diff(rates[40:100]) < 0).all()
+    assert 0 < rates[99] < 1e-3
+    assert not rates[100:].any()
+
+
+@pytest.mark.usefixtures("x64")
+def test_decoupled_decay_of_the_natural_rule_bypasses_the_momentum():
+    params, xs = problem()
+    params |= draw(spared=(2,), decayed=(2,))
+    schedule = lambda count: 0.5 + count
+    fixed = {"learning_rate": 0.1, "momentum": 0.5, "damping": 1.0, "no_decay": "spared"}
+    opt = kt.Optimizer(loss, **fixed, decoupled_decay=schedule)
+    trained = run(opt.step, params, opt.init(params, xs[0], key=KEY), xs[:2])[0]
+    assert_close(trained["spared"], params["spared"])
+    assert_close(trained["decayed"], params["decayed"] * 0.95 * 0.85)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rule": "muon"}, "'natural', 'orthogonal'"),
+        ({"total_steps": 0}, "whole number"),
+        ({"total_steps": 9, "norm_constraint": 1.0}, "Leave it out"),
+        ({"total_steps": 9, "learning_rate": optax.constant_schedule(0.1)}, "Pass a number"),
+        ({"total_steps": 9, "rule": "natural"}, "Pass a number"),
+        ({"decoupled_decay": -1.0}, "at least 0"),
+    ],
+)
+def test_bad_settings_name_the_cause_and_the_line(settings, message):
+    with pytest.raises(ValueError, match=rf"test_orthogonal\.py:\d+.*{message}"):
+        kt.Optimizer(loss, **settings)
+
+
+def test_state_of_the_other_rule_is_refused():
+    params, xs = problem()
+    natural = kt.Optimizer(loss, learning_rate=0.1)
+    for maker, taker in ((natural, optimizer()), (optimizer(), natural)):
+        with pytest.raises(ValueError, match="not made by this optimizer"):
+            taker.step(params, maker.init(params, xs[0], key=KEY), xs[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", [models.autoencoder, models.convnet, models.transformer])
+def test_total_steps_alone_trains(problem):
+    params, loss, data = problem()
+    trained, stats = models.train(kt.Optimizer(loss, total_steps=200), params, data, 16, 200)
+    assert loss(trained, data) < loss(params, data) / 20
+    assert not stats.skipped.any()
