@@ -13,7 +13,7 @@ Pair = tuple[Array, Array]
 
 
 class State(NamedTuple):
-    count: Array
+    steps: Array
     first: list[Array]  # in the parameters' coordinates
     second: list[Array]  # in the bases' coordinates
     factors: list[Pair]
@@ -36,12 +36,12 @@ def _scale_matrices(momentum: Any) -> optax.GradientTransformation:
         return State(jnp.zeros((), int), zeros, zeros, factors, factors)
 
     def update(updates: Any, state: State, params: Any = None) -> tuple[Any, State]:
-        gradients, count = _matrices(updates), state.count + 1
+        gradients, count = _matrices(updates), state.steps + 1
         first = _average(state.first, gradients, momentum)
         factors = _average(state.factors, [(g @ g.T, g.T @ g) for g in gradients], SECOND_DECAY)
         # The first bases are exact. Later ones take one step of the power method.
         bases = lax.switch(
-            jnp.where(state.count == 0, 0, 1 + (state.count % PERIOD > 0)),
+            jnp.where(state.steps == 0, 0, 1 + (state.steps % PERIOD > 0)),
             [
                 lambda: jax.tree.map(lambda f: jnp.linalg.eigh(f)[1][:, ::-1], factors),
                 lambda: jax.tree.map(lambda f, q: jnp.linalg.qr(f @ q)[0], factors, state.bases),

@@ -17,8 +17,9 @@ _CACHE = pathlib.Path(__file__).parents[1] / ".pytest_cache" / "jax"
 jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
+_EXAMPLES = int(os.environ.get("EXAMPLES", "12"))  # for each property
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=12
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=_EXAMPLES
 )
 hypothesis.settings.load_profile("seeded")
 

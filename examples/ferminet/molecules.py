@@ -81,13 +81,35 @@ def read_xyz(path: pathlib.Path) -> list[Atom]:
             f"{path} announces {count} atoms, but has {len(rows)} lines after the comment line. "
             "Correct the count, keep the second line for a comment, and hold one geometry only."
         )
-    atoms = [_atom(fields, f"{path}, line {number}") for number, fields in rows]
+    species, position = _columns(lines[1][1], path)
+    atoms = [
+        _atom([*(fields[species:] or [""])[:1], *fields[position:]], f"{path}, line {number}")
+        for number, fields in rows
+    ]
     for (first, a), (second, b) in itertools.combinations(zip(rows, atoms), 2):
         if math.dist(a[1], b[1]) < 1e-3:
             raise ValueError(
                 f"{path}: lines {first[0]} and {second[0]} put two atoms in one place."
             )
     return atoms
+
+
+def _columns(comment: str, path: pathlib.Path) -> tuple[int, int]:
+    """The columns of the element and of x. An extended file names them in its comment line."""
+    if re.search(r"""(?i)\bpbc\s*=\s*["'\[{]?[\sF,]*T""", comment):
+        raise ValueError(f"{path} describes a periodic system. Only molecules are supported.")
+    named = re.search(r"""(?i)\bProperties\s*=\s*["']?(\w+:[^\s"']*)""", comment)
+    if not named:
+        return 0, 1
+    columns = re.findall(r"(\w+):[srilSRIL]:(\d+)", named[1])
+    starts = itertools.accumulate((int(width) for _, width in columns), initial=0)
+    at = {(name.lower(), int(width)): start for (name, width), start in zip(columns, starts)}
+    species = at.get(("species", 1), at.get(("z", 1)))
+    if species is None or ("pos", 3) not in at or named[1].count(":") != 3 * len(columns) - 1:
+        raise ValueError(
+            f"{path} has the columns {named[1]}. Give it `species:S:1` or `Z:I:1`, and `pos:R:3`."
+        )
+    return species, at["pos", 3]
 
 
 def _atom(fields: list[str], place: str) -> Atom:

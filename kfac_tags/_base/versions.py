@@ -15,6 +15,16 @@ def unpack(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def describe_equation(eqn: core.JaxprEqn) -> tuple[str, dict[str, Any]]:
+    """The name and the parameters of an equation.
+
+    Under `jax_remat3`, checkpoints and their names are objects behind one common primitive.
+    """
+    inner = eqn.params.get("_prim")
+    name = {"RematTraced": "checkpoint", "CheckpointName": "name"}.get(type(inner).__name__)
+    return (name, inner.params) if inner and name else (eqn.primitive.name, eqn.params)
+
+
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are the carry."""
     if "num_consts" in params:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from kfac_tags._base import devices
+from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.formats import check_format, if_known
@@ -50,6 +51,7 @@ def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict
     return product(layout, *arrays)
 
 
+@lenient_methods
 class BlockOperator(Operator):
     """Blocks with Kronecker eigenvectors, and diagonals. It is zero for other leaves."""
 
@@ -138,6 +140,7 @@ class BlockOperator(Operator):
     jax.tree_util.register_dataclass, data_fields=["format", "curvature"], meta_fields=["layout"]
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@lenient_methods
 class KroneckerOperator(BlockOperator):
     """Each block is the Kronecker product of two factors."""
 
@@ -171,6 +174,7 @@ class KroneckerOperator(BlockOperator):
     jax.tree_util.register_dataclass, data_fields=["format", "parts"], meta_fields=["layout"]
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@lenient_methods
 class EigenOperator(BlockOperator):
     """Each block has the eigenvectors of a Kronecker product, and eigenvalues of its own."""
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_number, here
+from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import formats, statistics
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
@@ -17,8 +18,11 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.measure import measure
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.signs import check_signs
+from kfac_tags.tracer.tracing import naming_non_arrays
 
 
+@lenient_methods
 class Estimator:
     """A moving average of the K-FAC curvature of `loss(params, batch)`.
 
@@ -71,6 +75,7 @@ class Estimator:
     def init(self, params: chex.ArrayTree, batch: chex.ArrayTree) -> EstimatorState:
         """The state before any batch. `batch` only gives shapes."""
         layout = self._analyser.for_batch(params, batch).layout
+        check_signs(self._analyser, params, batch)
         placed = devices.replicated((params, batch))
         return jax.jit(lambda: statistics.empty_state(layout), out_shardings=placed)()
 
@@ -84,14 +89,17 @@ class Estimator:
     ) -> EstimatorState:
         """The state after one more batch. `key` draws the signs of the backward pass."""
         self._guard.check(state)
-        state = self._compiled(state, params, batch, key)[0]
+        with naming_non_arrays(params, batch):
+            state = self._compiled(state, params, batch, key)[0]
         self._guard.trust(state)
         return state
 
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         split = SplitBatch(self._analyser, params, batch)
         statistics.check_state(state, split.analysis.layout)
-        new = split.sum(lambda forward, part: measure(forward, jax.random.fold_in(key, part)))
+        new = split.heard().measure(
+            lambda forward, part: measure(forward, jax.random.fold_in(key, part))
+        )
         state = statistics.accumulate(state, new, self._decay, formats.is_usable(state))
         return split.devices.replicate(state), None
 

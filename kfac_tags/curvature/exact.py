@@ -12,6 +12,7 @@ from jax import Array
 
 from kfac_tags._base import devices, paths
 from kfac_tags._base.errors import check_count, check_number, here
+from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.curvature import krylov, streams
 from kfac_tags.curvature.operators import Operator, check_damping
 from kfac_tags.estimation import by_example, centring, probes
@@ -19,15 +20,18 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import Index, SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward, Leaves, coloured, weighted, whitened
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.signs import check_signs
+from kfac_tags.estimation.splitting import SUM, Weight
+from kfac_tags.kernels.reductions import dot
 
 MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 Product = Callable[[Forward, Leaves], Leaves]
 
 
 def _ggn(forward: Forward, vector: Leaves) -> Leaves:
+    """Before centring, which needs the mean score of all batches."""
     pairs = zip(forward.losses, forward.push(vector, exactly=True))
-    cotangents = [coloured(f, centring.project(f, whitened(f, tangents))) for f, tangents in pairs]
-    return forward.pull(cotangents)[0]
+    return forward.pull([coloured(f, whitened(f, tangents)) for f, tangents in pairs])[0]
 
 
 def _hessian(forward: Forward, vector: Leaves) -> Leaves:
@@ -48,47 +52,79 @@ class _Products:
 
     def __init__(self, name: str, product: Product, analyser: Analyser, progress: bool) -> None:
         self.name, self._product, self._analyser, self.progress = name, product, analyser, progress
-        self.add = devices.compiled(self._add)
+        self.of_batch = devices.compiled(self._of_batch)
 
-    def _add(self, sums: Any, params: Any, batch: Any, vectors: Leaves) -> Any:
-        """Adds a batch's weight, and its weighted products with a stack of vectors, to `sums`."""
-        if self._product is _hessian and not self._analyser.finds_loss(params, batch):
-            weight, images = _untagged_hessian(self._analyser, params, batch, vectors)
+    def _of_batch(self, params: Any, batch: Any, vectors: Leaves) -> streams.Weighted:
+        """A batch's products with a stack of `vectors`, and the mean scores to take out of them."""
+        analyser, dtype = self._analyser, vectors[0].dtype
+        splitter, scores = analyser.splitter(params, batch), list[Leaves]()
+        if self._product is _hessian and not analyser.finds_loss(params, batch):
+            examples = max(splitter.examples.size, 1)
+            weight = splitter.weight(params, batch) or Weight(examples, examples)
+            images = _hessian_of(
+                analyser, functools.partial(_scalar, analyser, batch), params, vectors
+            )
         else:
 
-            def of_part(forward: Forward, _: Index) -> Totals[Leaves, Array]:
+            def of_part(forward: Forward, _: Index) -> Totals[Any, Array]:
                 product = jax.vmap(functools.partial(self._product, forward))
-                return Totals(product({i: vectors[i] for i in forward.params}), forward.count)
+                means = centring.mean_scores(forward) if self._product is _ggn else ()
+                images = product({i: vectors[i] for i in forward.params})
+                return Totals((images, [mean.gradient for mean in means]), forward.count)
 
-            images, weight, _ = SplitBatch(self._analyser, params, batch).reduce(of_part)
-        new = {
-            i: jnp.where(weight > 0, weight * a.astype(sums[0].dtype), 0) for i, a in images.items()
-        }
-        return sums[0] + weight, {i: a + new[i] if i in new else a for i, a in sums[1].items()}
+            split = SplitBatch(analyser, params, batch)
+            (images, scores), count, _ = split.reduce(of_part)
+            weight = split.weight(count)
+        once = None
+        if self._product is _hessian and weight is SUM:
+            # A penalty is in the loss of every batch, and only once in that of all.
+            once = _hessian_of(
+                analyser, lambda p: splitter.constant_term(p, batch), params, vectors
+            )
+            images = {i: a - once[i] for i, a in images.items()}
+        return streams.Weighted.of(weight, (images, scores), (once, 1), dtype)
 
 
-def _untagged_hessian(analyser: Analyser, params: Any, batch: Any, vectors: Leaves) -> Any:
-    """Without a tagged loss, a batch weighs as many as its largest array has rows."""
-    options, (leaves, tree) = analyser.options, jax.tree.flatten(params)
-    frozen = paths.select("frozen", options.frozen, params)
+def _scalar(analyser: Analyser, batch: Any, params: Any) -> Array:
+    result = analyser.loss(params, batch)
+    return result[0] if analyser.options.has_aux else result
+
+
+def _hessian_of(
+    analyser: Analyser, scalar: Callable[[Any], Array], params: Any, vectors: Leaves
+) -> Leaves:
+    """The products of the Hessian of a plain function of the parameters."""
+    leaves, tree = jax.tree.flatten(params)
+    frozen = paths.select("frozen", analyser.options.frozen, params)
     trained = {
         i: a
         for i, a in enumerate(leaves)
         if jnp.issubdtype(a.dtype, jnp.floating) and i not in frozen
     }
 
-    def scalar(trained: Leaves) -> Array:
-        result = analyser.loss(
-            jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]), batch
-        )
-        return result[0] if options.has_aux else result
+    def of_trained(trained: Leaves) -> Array:
+        return scalar(jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]))
 
     def product(vector: Leaves) -> Leaves:
         tangent = {i: vector[i].astype(a.dtype) for i, a in trained.items()}
-        return jax.jvp(jax.grad(scalar), (trained,), (tangent,))[1]
+        return jax.jvp(jax.grad(of_trained), (trained,), (tangent,))[1]
 
-    arrays = [a for a in jax.tree.leaves(batch) if a.ndim]
-    return len(max(arrays, key=jnp.size)) if arrays else 1, jax.vmap(product)(vectors)
+    return jax.vmap(product)(vectors)
+
+
+@jax.jit
+def _flat_images(found: streams.Weighted, vectors: Leaves) -> Array:
+    """The products of all batches as one, [vector, parameter]."""
+    (images, scores), (once, batches) = found.mean(), found.sums
+    if once is not None:
+        images = {i: a + once[i] / batches for i, a in images.items()}
+    for score in scores:
+        slopes = jax.vmap(functools.partial(dot, score))(vectors)
+        images = {i: a - jnp.tensordot(slopes, score[i], 0) for i, a in images.items()}
+    every = [
+        images[i].astype(a.dtype) if i in images else jnp.zeros_like(a) for i, a in vectors.items()
+    ]
+    return jnp.concatenate([a.reshape(len(a), a[0].size) for a in every], axis=1)
 
 
 class _Stream:
@@ -105,6 +141,7 @@ jax.tree_util.register_static(_Stream)
     jax.tree_util.register_dataclass, data_fields=["params", "batches"], meta_fields=["products"]
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@lenient_methods
 class ExactOperator(Operator):
     """Each product reads all batches once."""
 
@@ -123,12 +160,10 @@ class ExactOperator(Operator):
 
     def _products(self, rows: Array) -> Array:
         vectors, products = dict(enumerate(jax.vmap(self._split)(rows))), self.products
-        sums = jnp.zeros((), rows.dtype), jax.tree.map(jnp.zeros_like, vectors)
         batches = self.batches.batches if isinstance(self.batches, _Stream) else self.batches
-        for batch in streams.read(products.name, batches, products.progress):
-            sums = jax.block_until_ready(products.add(sums, self.params, batch, vectors))
-        flat = [sums[1][i].reshape(len(rows), vectors[i][0].size) for i in range(len(vectors))]
-        return jnp.concatenate(flat, axis=1) / jnp.maximum(sums[0], 1)
+        read = streams.read(products.name, batches, products.progress)
+        found = streams.add_up(products.of_batch(self.params, batch, vectors) for batch in read)
+        return _flat_images(found, vectors)
 
     def __matmul__(self, vector: Any) -> Any:
         return self._unravel(self._products(self._ravel(vector)[None])[0])
@@ -146,12 +181,13 @@ class ExactOperator(Operator):
 
         Args:
             preconditioner: an approximation of this matrix, from `kfac` or `ekfac`.
-            tolerance: of the residual, relative to `vector`: 3e-5 in float32, 4e-11 in float64.
+            tolerance: of the residual, relative to `vector`. By default it is 3e-5 in float32 and
+                4e-11 in float64, or what the rounding of the model's products allows.
         """
         check_damping(damping)
         b = self._ravel(vector)
-        tolerance = krylov.default_tolerance(b.dtype) if tolerance is None else tolerance
-        check_number("tolerance", tolerance, lambda t: t > 0, "a positive number")
+        if tolerance is not None:
+            check_number("tolerance", tolerance, lambda t: t > 0, "a positive number")
         check_count("max_steps", max_steps)
 
         def product(x: Array) -> Array:
@@ -203,6 +239,7 @@ class ExactOperator(Operator):
         return self._unravel(jax.scipy.linalg.solve_triangular(root.T, noise))
 
 
+@lenient
 def _operator(
     name: str,
     product: Product,
@@ -217,6 +254,8 @@ def _operator(
     first, _ = streams.peek(name, batches)
     # A fault in the loss shows now, and not at the first product.
     (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, first)
+    if product is not _hessian:
+        check_signs(analyser, params, first)
     kept = batches if type(batches) in (list, tuple) else _Stream(batches)
     return ExactOperator(_Products(name, product, analyser, progress), params, kept)
 
@@ -263,7 +302,7 @@ def hessian(
     progress: bool = False,
     **options: Any,
 ) -> Operator:
-    """The Hessian `∇²loss` of the mean of `loss`, with its untagged terms.
+    """The Hessian `∇²loss` on all `batches` as one, with its untagged terms.
 
     Args:
         loss: a function of the parameters and a batch. It needs no tagged loss.

@@ -1,6 +1,6 @@
 """K-FAC and EK-FAC over a data set."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -10,7 +10,7 @@ from jax import Array
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_choice, check_key, here
-from kfac_tags._base.numerics import reciprocal
+from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
 from kfac_tags.curvature import streams
 from kfac_tags.curvature.block_operators import (
@@ -22,24 +22,33 @@ from kfac_tags.curvature.block_operators import (
 from kfac_tags.curvature.operators import Operator
 from kfac_tags.estimation import centring, probes
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches import Index, SplitBatch
+from kfac_tags.estimation.batches import Index, SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.moments import Measurement
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.squares import Bases, Parts, Squares
+from kfac_tags.estimation.signs import check_signs
+from kfac_tags.estimation.splitting import Weight
+from kfac_tags.estimation.squares import Bases, Parts, Squares, coordinates
 
 
 class Fitted(NamedTuple):
     operator: BlockOperator
-    weight: Array  # the loss values of non-zero weight
+    weight: Array  # what the sum of the batches' weighted losses was divided by
     extra: Any
+
+
+Statistic = Callable[
+    [Forward, Array, Any], tuple[Any, Any]
+]  # of a key and of bases: means and sums
 
 
 class Fitting:
     """Fits K-FAC or EK-FAC to a stream of batches, of which it holds one at a time.
 
     Args:
-        prepare: may change the losses' weights, and returns something more to add up.
+        observations: if given, it changes the losses' weights to those of a mean of observations,
+            and returns something more to add up. Batches then weigh as their loss values.
     """
 
     def __init__(
@@ -50,7 +59,7 @@ class Fitting:
         batches: Iterable[Any],
         key: Array | None,
         progress: bool,
-        prepare: Callable[[Forward], Any] = lambda _: None,
+        observations: Callable[[Forward], Any] | None = None,
     ) -> None:
         self._caller, self._analyser, self._params, self._batches = (
             caller,
@@ -59,91 +68,91 @@ class Fitting:
             batches,
         )
         self._key = jax.random.key(0) if key is None else key
-        self._progress, self._prepare = progress, prepare
+        self._progress, self._observations = progress, observations
         check_key(self._key)
 
     def __call__(self, method: str) -> Fitted:
         check_choice("method", method, ("kfac", "ekfac"))
         streams.check_batches(self._caller, self._batches, again=method == "ekfac")
-        sums, extra = self._add_up(self._factors, None)
+        found = self._add_up(self._factors, None)
         layout, version = self._analyser.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
-        curvature = jax.jit(statistics.estimate)(sums)
-        self._check_finite(jax.jit(statistics.is_finite)(sums))
-        operator = KroneckerOperator(layout, version, curvature)
-        if method == "kfac":
-            return Fitted(operator, sums.weight, extra)
-        bases = operator.spectrum().bases
-        (count, squares), _ = self._add_up(_eigenvalues, bases)
-        if (
-            not isinstance(count, jax.core.Tracer)
-            and not 0.5 <= (count + 1) / (sums.weight + 1) <= 2
-        ):
-            raise ValueError(
-                f"`{self._caller}` ({here()}) read {sums.weight:.0f} loss values the first time "
-                f"and {count:.0f} the second. Pass batches that start anew at each reading."
-            )
-        values = _divide(squares, count)
-        return Fitted(EigenOperator(layout, version, Spectrum(bases, values)), count, extra)
-
-    def _factors(self, forward: Forward, key: Array, _: None) -> statistics.EstimatorState:
-        sums = measure(forward, key)
-        # A batch of another shape may be matched in another way.
-        statistics.check_state(sums, self._analyser.layouts[0])
-        return sums
-
-    def _check_finite(self, is_finite: Array) -> None:
+        (curvature, is_finite), (_, first, extra) = _estimate(found), found.sums
         if not isinstance(is_finite, jax.core.Tracer) and not is_finite:
             raise ValueError(
                 f"`{self._caller}` ({here()}) found a curvature that is not finite. "
                 "`find_non_finite(loss, params, batch)` names the first layer at fault."
             )
+        operator = KroneckerOperator(layout, version, curvature)
+        if method == "kfac":
+            return Fitted(operator, found.divisor, extra)
+        bases = operator.spectrum().bases
+        found = self._add_up(_squares, bases)
+        second = found.sums[1]
+        if not isinstance(second, jax.core.Tracer) and not 0.5 <= (second + 1) / (first + 1) <= 2:
+            raise ValueError(
+                f"`{self._caller}` ({here()}) read {first:.0f} loss values the first time "
+                f"and {second:.0f} the second. Pass batches that start anew at each reading."
+            )
+        spectrum = Spectrum(bases, _eigenvalues(found))
+        return Fitted(EigenOperator(layout, version, spectrum), found.divisor, extra)
 
-    def _add_up(
-        self, statistic: Callable[[Forward, Array, Any], Any], given: Any
-    ) -> tuple[Any, Any]:
-        """The sums of `statistic(forward, key, given)` and of `prepare` over all batches."""
+    def _factors(self, forward: Forward, key: Array, _: None) -> Measurement:
+        found = measure(forward, key)
+        # A batch of another shape may be matched in another way.
+        statistics.check_state(jax.eval_shape(Measurement.state, found), self._analyser.layouts[0])
+        return found
 
-        def of_batch(params: Any, batch: Any, given: Any, key: Array, number: int) -> Any:
-            split = SplitBatch(self._analyser, params, batch)
+    def _add_up(self, statistic: Statistic, bases: Bases | None) -> streams.Weighted:
+        """The means of `statistic`, and its sums with the loss values and the observations."""
+        analyser, observations = self._analyser, self._observations
 
-            def part(forward: Forward, index: Index) -> tuple[Any, Any]:
-                extra = self._prepare(forward)
+        @devices.compiled
+        def of_batch(params: Any, batch: Any, bases: Any, key: Array, number: int) -> Any:
+            split = SplitBatch(analyser, params, batch, as_written=observations is not None)
+
+            def part(forward: Forward, index: Index) -> Totals[Any, Any]:
+                extra = observations and observations(forward)
                 drawn = jax.random.fold_in(key, number * split.count + index)
-                return statistic(forward, drawn, given), extra
+                means, sums = statistic(forward, drawn, bases)
+                return Totals(means, (sums, forward.count, extra))
 
-            return split.sum(part)
+            means, sums, _ = (split.heard() if bases is None else split).reduce(part)
+            weight = Weight(sums[1], sums[1]) if observations else split.weight(sums[1])
+            return streams.Weighted.of(weight, means, sums, split.analysis.layout.dtype)
 
-        compiled, total = devices.compiled(of_batch), None
-        for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
-            new = compiled(self._params, batch, given, self._key, i)
-            # Waiting keeps the batches from piling up in the queue of the device.
-            total = jax.block_until_ready(new if total is None else _add(total, new))
-        assert total is not None
-        return total
+        def results() -> Iterator[streams.Weighted]:
+            for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
+                if i == 0 and bases is None:
+                    check_signs(analyser, self._params, batch)
+                yield of_batch(self._params, batch, bases, self._key, i)
 
-
-@jax.jit
-def _add(a: Any, b: Any) -> Any:
-    return jax.tree.map(jnp.add, a, b)
+        return streams.add_up(results())
 
 
 @jax.jit
-def _divide(tree: Any, count: Array) -> Any:
-    return jax.tree.map(lambda a: a * reciprocal(count), tree)
+def _estimate(found: streams.Weighted) -> tuple[statistics.Curvature, Array]:
+    """The curvature, and whether it is finite."""
+    state = Measurement(found.mean(), found.sums[0]).state()
+    return statistics.estimate(state), statistics.is_finite(state)
 
 
-def _eigenvalues(forward: Forward, key: Array, bases: Bases) -> tuple[Array, Parts]:
-    """The diagonal of the batch's curvature in `bases`, times the batch's weight."""
-    squares, mode = Squares(forward, forward.analysis.layout, bases), forward.analysis.options.mode
+def _squares(forward: Forward, key: Array, bases: Bases) -> tuple[tuple[Parts, list[Parts]], None]:
+    """The diagonal of the uncentred curvature in `bases`, and the mean scores in them."""
+    layout, mode = forward.analysis.layout, forward.analysis.options.mode
+    squares = Squares(forward, layout, bases)
     if mode == "exact":
         total = probes.sum_exact(forward, squares, by_example=True)
     else:
         probe = probes.sampled if mode == "sampled" else probes.empirical
         total = squares(probe(forward, key), signed=True)
-    for mean in centring.mean_scores(forward):
-        share = squares.of_sum(mean.gradient)
-        total = {name: jnp.maximum(a - share[name], 0) for name, a in total.items()}
-    return forward.count, {name: forward.count * a for name, a in total.items()}
+    scores = [coordinates(layout, bases, mean.gradient) for mean in centring.mean_scores(forward)]
+    return (total, scores), None
+
+
+@jax.jit
+def _eigenvalues(found: streams.Weighted) -> Parts:
+    squares, scores = found.mean()
+    return {k: jnp.maximum(a - sum(s[k] ** 2 for s in scores), 0) for k, a in squares.items()}
 
 
 def kfac(
@@ -157,13 +166,13 @@ def kfac(
     progress: bool = False,
     **options: Any,
 ) -> Operator:
-    """The K-FAC curvature of the mean loss over `batches`, which are read once.
+    """The K-FAC curvature of the loss on all `batches` as one. They are read once.
 
     The block of a layer with inputs `a` and output cotangents `g` is
 
         G ≈ mean(a aᵀ) ⊗ sum(g gᵀ)
 
-    over the layer's rows. A batch weighs as many as it has loss values of non-zero weight.
+    over the layer's rows. A batch weighs as much as its loss is divided by.
 
     Args:
         loss: a function of the parameters and a batch that calls a tagged loss.
@@ -192,6 +201,7 @@ def kfac(
     return Fitting("kfac", analyser, params, batches, key, progress)("kfac").operator
 
 
+@lenient
 def ekfac(
     loss: LossFunction,
     params: chex.ArrayTree,

@@ -3,6 +3,7 @@
 The loops run on the host, because a product may read a whole data set.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,23 @@ from jax import Array
 from kfac_tags._base.errors import ConvergenceWarning, warn
 
 Product = Callable[[Array], Array]
+_ODD = 1.37  # a factor that changes how each element rounds
+_COARSEST = 0.05  # the largest default tolerance
 
 
 def default_tolerance(dtype: np.dtype) -> float:
     """3e-5 in float32, and 4e-11 in float64."""
     return float(jnp.finfo(dtype).eps) ** (2 / 3)
+
+
+def _reachable(product: Product, x: Array, image: Array, unit: Any) -> Array:
+    """A tolerance that the rounding of `product` allows, as a part of `unit`.
+
+    A GPU multiplies float32 with three digits by default, and a model may use fewer. How far the
+    product is from linear shows that, whatever the cause.
+    """
+    rounding = jnp.linalg.norm(product(_ODD * x) / _ODD - image) / unit
+    return jnp.clip(8 * jnp.nan_to_num(rounding), default_tolerance(x.dtype), _COARSEST)
 
 
 def _report(method: str, error: float, tolerance: float, steps: int, remedy: str) -> None:
@@ -32,13 +45,14 @@ def _report(method: str, error: float, tolerance: float, steps: int, remedy: str
 
 
 def conjugate_gradients(
-    product: Product, b: Array, precondition: Product, tolerance: float, max_steps: int
+    product: Product, b: Array, precondition: Product, tolerance: float | None, max_steps: int
 ) -> Array:
     """The solution of `product(x) = b`. Warns unless `|residual| <= tolerance * |b|`."""
     size = jnp.maximum(jnp.linalg.norm(b), jnp.finfo(b.dtype).tiny)
+    goal = default_tolerance(b.dtype) if tolerance is None else tolerance
 
     def goes_on(state: tuple[Array, ...]) -> Array:
-        return (jnp.linalg.norm(state[2]) > tolerance * size / 2) & (state[0] < max_steps)
+        return (jnp.linalg.norm(state[2]) > goal * size / 2) & (state[0] < max_steps)
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         steps, x, residual, direction, last = state
@@ -49,9 +63,9 @@ def conjugate_gradients(
         rate = length / jnp.vdot(direction, image, precision="highest")
         return steps + 1, x + rate * direction, residual - rate * image, direction, length
 
-    def report(error: Any, steps: Any) -> None:
+    def report(error: Any, allowed: Any, steps: Any) -> None:
         remedy = "Raise `damping` or `max_steps`, or pass a `preconditioner` such as `kfac(...)`."
-        _report("The conjugate gradient method", error, tolerance, int(steps), remedy)
+        _report("The conjugate gradient method", error, float(allowed), int(steps), remedy)
 
     zeros = jnp.zeros_like(b)
     state = advance((jnp.zeros((), int), zeros, b, zeros, jnp.ones((), b.dtype)))
@@ -63,13 +77,18 @@ def conjugate_gradients(
         state = advance(state)
     # The residual that was carried along drifts from the true one, so that is measured. It cannot
     # fall below the rounding of the product itself.
-    error = jnp.linalg.norm(product(state[1]) - b) / size
-    jax.debug.callback(report, error, state[0]) if is_traced else report(error, state[0])
+    image = product(state[1])
+    error, allowed = jnp.linalg.norm(image - b) / size, jnp.asarray(goal)
+    if tolerance is None and (is_traced or error > goal):
+        allowed = _reachable(product, state[1], image, size)
+    (functools.partial(jax.debug.callback, report) if is_traced else report)(
+        error, allowed, state[0]
+    )
     return state[1]
 
 
 def top_eigenpairs(
-    products: Product, start: np.ndarray, tolerance: float, max_steps: int
+    products: Product, start: np.ndarray, tolerance: float | None, max_steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The largest eigenvalues, and their vectors as rows, by restarted block Lanczos.
 
@@ -79,6 +98,9 @@ def top_eigenpairs(
     k, new = len(start), start.astype(np.float64)
     basis, images = np.zeros((2, 0, start.shape[1]))
     error = np.inf
+    if tolerance is None:
+        image = products(jnp.asarray(start))
+        tolerance = float(_reachable(products, jnp.asarray(start), image, jnp.linalg.norm(image)))
     for _ in range(max_steps):
         for _ in range(2):  # once is not enough to keep them orthogonal
             _, sizes, new = np.linalg.svd(new - new @ basis.T @ basis, full_matrices=False)

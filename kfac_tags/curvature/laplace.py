@@ -13,12 +13,13 @@ from jax import Array, lax
 
 from kfac_tags._base import paths
 from kfac_tags._base.errors import check_number, describe, here
+from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature import streams
 from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.fitting import Fitting
-from kfac_tags.curvature.predictive import Predictive, linearised
+from kfac_tags.curvature.predictive import Centred, Predictive, linearised
 from kfac_tags.estimation import probes
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
@@ -28,15 +29,16 @@ from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32
 _PRIOR_RANGE = (1e-8, 1e12)
-_LIKELIHOODS = {SquaredError: "normal", Softmax: "softmax", Sigmoid: "sigmoid"}
+_LIKELIHOODS: dict[type, str] = {SquaredError: "normal", Softmax: "softmax", Sigmoid: "sigmoid"}
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["mean", "curvature", "count", "total", "priors", "variance"],
-    meta_fields=["likelihood"],
+    meta_fields=["likelihood", "class_axes"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@lenient_methods
 class Posterior:
     """A normal distribution over the parameters, around the trained ones. It is a pytree.
 
@@ -51,6 +53,7 @@ class Posterior:
     priors: dict[str, Array]
     variance: Array  # of the observations; ½ leaves a loss that is a log-likelihood as it is
     likelihood: str
+    class_axes: tuple[int, ...] | None  # of a softmax; None if the losses disagree
 
     def __repr__(self) -> str:
         return f"<Laplace posterior: {len(self.priors)} layers, {self.likelihood} likelihood>"
@@ -153,14 +156,20 @@ class Posterior:
 
     def probabilities(self, model: Callable[[Any, Any], Array], x: Any) -> Array:
         """Class probabilities from logits, by the probit approximation of their average."""
-        if self.likelihood not in ("softmax", "sigmoid"):
+        if self.likelihood != "sigmoid" and (self.likelihood != "softmax" or not self.class_axes):
             raise ValueError(
                 f"`probabilities` ({here()}) needs a model that was trained with one kind of "
-                "cross-entropy. Use `predict`."
+                "cross-entropy and one class axis. Use `predict`."
             )
-        mean, variance = self.predict(model, x)
-        logits = mean / jnp.sqrt(1 + math.pi / 8 * variance)
-        return jax.nn.softmax(logits) if self.likelihood == "softmax" else jax.nn.sigmoid(logits)
+        if self.likelihood == "sigmoid":
+            mean, variance = self.predict(model, x)
+            return jax.nn.sigmoid(mean / jnp.sqrt(1 + math.pi / 8 * variance))
+        assert self.class_axes is not None
+        mean, variance = self.predict(Centred(model, self.class_axes), x)
+        # Centring takes one part in `classes` from the variance of independent logits.
+        classes = jnp.isfinite(mean).sum(self.class_axes, keepdims=True)
+        variance *= classes / jnp.maximum(classes - 1, 1)
+        return jax.nn.softmax(mean / jnp.sqrt(1 + math.pi / 8 * variance), self.class_axes)
 
 
 def _check_positive(name: str, value: Any) -> None:
@@ -208,6 +217,11 @@ def _as_observations(forward: Forward) -> Array:
     return total
 
 
+def _class_axes(analysis: Analysis) -> tuple[int, ...] | None:
+    axes = {getattr(tag.params["family"], "axes", None) for tag in analysis.tags}
+    return axes.pop() if len(axes) == 1 else None
+
+
 def _likelihood(analysis: Analysis) -> str:
     kinds = {_LIKELIHOODS.get(type(tag.params["family"]), "given") for tag in analysis.tags}
     if not analysis.has_objective:
@@ -223,6 +237,7 @@ def _likelihood(analysis: Analysis) -> str:
     return kinds.pop() if len(kinds) == 1 else "given"
 
 
+@lenient
 def laplace(
     loss: LossFunction,
     params: chex.ArrayTree,
@@ -297,4 +312,5 @@ def laplace(
         dict.fromkeys(spectrum.values, one),
         one if likelihood == "normal" else one / 2,
         likelihood,
+        _class_axes(analysis),
     ).replace(prior_precision=prior_precision, noise=noise)

@@ -12,12 +12,15 @@ from jax import Array
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_count, check_number, here
+from kfac_tags._base.flags import lenient_methods
 from kfac_tags.curvature import krylov
 
 MAX_DENSE_BYTES = 2**31
+MAX_BASIS_BYTES = 2**34
 _AT_ONCE = 256  # columns of a dense matrix
 
 
+@lenient_methods
 class Operator(abc.ABC):
     """A symmetric matrix over the parameters. It is a pytree, and acts on pytrees like them."""
 
@@ -72,8 +75,15 @@ class Operator(abc.ABC):
         """
         self._check_rank(k)
         check_count("max_steps", max_steps)
+        # The basis and its images grow to six blocks each, in float64.
+        needed = 2 * 8 * min(max(6 * k, 20), self.size) * self.size
+        if needed > MAX_BASIS_BYTES and k > 3:
+            raise ValueError(
+                f"The {k:,} largest eigenpairs ({here()}) of {self.size:,} parameters need "
+                f"{needed / 2**30:,.0f} GiB, and the limit is {MAX_BASIS_BYTES / 2**30:.0f} GiB. "
+                "Ask for fewer, or use `top_eigenvalues` of `kfac` or `ekfac`, which has no limit."
+            )
         start = np.random.default_rng(0).standard_normal((k, self.size), self._dtype)
-        tolerance = krylov.default_tolerance(self._dtype) if tolerance is None else tolerance
         values, vectors = krylov.top_eigenpairs(self._products, start, tolerance, max_steps)
         return jnp.asarray(values), [self._unravel(jnp.asarray(row)) for row in vectors]
 

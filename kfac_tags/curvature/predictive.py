@@ -1,5 +1,6 @@
 """The variance of a model's outputs under a block-diagonal covariance, without the Jacobian."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -25,6 +26,21 @@ _ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken a
 class Predictive(NamedTuple):
     mean: Array
     variance: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Centred:
+    """A classifier whose logits have lost their mean, which a softmax does not see."""
+
+    model: Callable[[Any, Any], Array]
+    axes: tuple[int, ...]
+
+    def __call__(self, params: Any, x: Any) -> Array:
+        logits = self.model(params, x)
+        if not isinstance(logits, Array):
+            return logits
+        allowed = logits > jnp.finfo(logits.dtype).min / 2
+        return logits - jnp.mean(logits, self.axes, keepdims=True, where=allowed)
 
 
 @functools.partial(devices.compiled, static=(0,))

@@ -1,12 +1,55 @@
-"""Reading batches one at a time."""
+"""Reading batches one at a time, and adding up what they give."""
 
+import functools
 import itertools
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
 
 from kfac_tags._base.errors import here
+from kfac_tags.estimation.splitting import Weight
+from kfac_tags.tracer.tracing import signature
+
+
+class Weighted(NamedTuple):
+    """The results of some batches. Those of more batches add up, field by field."""
+
+    weight: Array  # what the means are still to be divided by; 0 if they are not
+    means: Any  # times each batch's weight
+    sums: Any
+
+    @classmethod
+    def of(cls, weight: Weight, means: Any, sums: Any, dtype: Any) -> "Weighted":
+        """The results of one batch."""
+        own, total = (jnp.asarray(a, dtype) for a in weight)
+        return cls(
+            total, jax.tree.map(lambda a: jnp.where(own > 0, own * a.astype(dtype), 0), means), sums
+        )
+
+    @property
+    def divisor(self) -> Array:
+        return jnp.where(self.weight > 0, self.weight, 1)
+
+    @jax.jit
+    def mean(self) -> Any:
+        """The means of all the batches as one."""
+        return jax.tree.map(lambda a: a / self.divisor, self.means)
+
+
+def add_up(results: Iterable[Weighted]) -> Weighted:
+    """The sum of `results`, of which it holds one at a time."""
+    # Waiting keeps the batches from piling up in the queue of the device.
+    return functools.reduce(lambda a, b: jax.block_until_ready(_add(a, b)), results)
+
+
+@jax.jit
+def _add(a: Weighted, b: Weighted) -> Weighted:
+    return jax.tree.map(jnp.add, a, b)
 
 
 def check_batches(caller: str, batches: Any, *, again: bool = False) -> None:
@@ -38,6 +81,7 @@ def read(caller: str, batches: Iterable[Any], progress: bool = False) -> Iterato
     total = f"/{len(batches)}" if isinstance(batches, Sized) else ""
     count, start = 0, time.monotonic()
     for count, batch in enumerate(batches, 1):
+        signature((batch,))  # names a leaf that is no array
         yield batch
         if progress:
             seconds = time.monotonic() - start

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+import jax
+
 from kfac_tags._base.devices import without_shardings
 from kfac_tags._base.errors import FallbackError, FallbackWarning, describe, here, warn
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis import Analysis, match_layers
 from kfac_tags.estimation.losses import Program, find_losses, no_loss_error
-from kfac_tags.estimation.micro_batches import Split
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.splitting import Plan, Splitter
 from kfac_tags.tracer.tracing import PerShape
 
 
@@ -20,6 +22,7 @@ class Analyser:
 
     Attributes:
         layouts: those of the shapes so far.
+        splitter: gives the `Splitter` for some parameters and a batch.
     """
 
     def __init__(self, loss: LossFunction, options: Options, needs_blocks: bool = True) -> None:
@@ -29,6 +32,7 @@ class Analyser:
         self.layouts: list[Layout] = []
         self._reported: set[str] = set()
         self._known = PerShape(self._prepare)
+        self.splitter = PerShape(lambda *args: Splitter(loss, options, *without_shardings(args)))
 
     def __call__(self, params: Any, batch: Any) -> Analysis:
         found = self._known(params, batch)
@@ -38,14 +42,23 @@ class Analyser:
 
     def for_batch(self, params: Any, batch: Any) -> Analysis:
         """The analysis for `batch`, or for each of its micro-batches."""
-        return self(params, self._example(batch))
+        return self(params, self.first_part(params, batch))
 
     def finds_loss(self, params: Any, batch: Any) -> bool:
         """Whether the function tags a loss, so that `for_batch` succeeds."""
-        return isinstance(self._known(params, self._example(batch)), Analysis)
+        return isinstance(self._known(params, self.first_part(params, batch)), Analysis)
 
-    def _example(self, batch: Any) -> Any:
-        return Split(batch, self.options.micro_batch_size, self.options.unsplit).example()
+    def micro_batches(self, params: Any, batch: Any) -> Plan:
+        """How `batch` is cut on one device."""
+        is_cut = self.options.micro_batch_size is not None
+        return self.splitter(params, batch).micro_batches() if is_cut else Plan()
+
+    def first_part(self, params: Any, batch: Any) -> Any:
+        """The shapes that the loss is called with."""
+        plan = self.micro_batches(params, batch)
+        if plan.count == 1:
+            return batch
+        return jax.eval_shape(lambda b: plan.part(b, 0, plan.size), without_shardings(batch))
 
     def _prepare(self, params: Any, batch: Any) -> Analysis | Program:
         params, batch = without_shardings((params, batch))

@@ -16,6 +16,7 @@ from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.batch_axes import BatchAxes
 from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, is_inferred, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var
 
@@ -143,6 +144,10 @@ class Analysis:
             feeding = Flow(original).upstream(original.outputs[:1])
             why = "no curvature, because it reaches the result through no tagged loss"
             reasons.update({i: why for i in unplaced if original.inputs[i] in feeding})
+        for tag in self.tags:
+            targets = match.facts.flow.upstream(with_role(tag.params, tag.inputs, "targets"))
+            why = f"no curvature through the targets of the loss at {tag.line}"
+            reasons = {i: why for i, var in self.params.items() if var in targets} | reasons
         return {self.names[leaf]: reasons[leaf] for leaf in sorted(reasons)}
 
     def _sees_data(self, use: Use) -> bool:

@@ -11,9 +11,14 @@ from jax import Array, lax
 
 from kfac_tags._base import devices
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.estimation import micro_batches
+from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.merging import merge
+from kfac_tags.estimation.moments import Measurement
+from kfac_tags.estimation.parts import Part
+from kfac_tags.estimation.splitting import SUM, Weight
+from kfac_tags.tracer import effects
 from kfac_tags.tracer.interpreter import run
 
 Means = TypeVar("Means")
@@ -24,7 +29,7 @@ Index = Array | int  # the number of a part among those of all devices
 class Totals(NamedTuple, Generic[Means, Sums]):
     """What one part of a batch gives, or all of them. Each field is a pytree of arrays."""
 
-    means: Means  # averaged; a part weighs as many as it has loss values of non-zero weight
+    means: Means  # averaged, so that the mean of the parts' losses is the batch's
     sums: Sums  # added
     aux: chex.ArrayTree | None = None  # put together from micro-batches; it stays on its device
 
@@ -32,99 +37,158 @@ class Totals(NamedTuple, Generic[Means, Sums]):
 class SplitBatch:
     """One batch at one value of the parameters, split over devices and into micro-batches.
 
+    Args:
+        as_written: give each part the user's loss as it is, and weigh it by its loss values. That
+            also happens where the loss cannot be shown to split.
+
     Attributes:
         params: the trained leaves, which are the same on all devices.
         kept: the forward pass, if `keeping` could run it ahead.
     """
 
-    def __init__(self, analyser: Analyser, params: chex.ArrayTree, batch: chex.ArrayTree) -> None:
-        options, self._analyser = analyser.options, analyser
-        self.devices = devices.Devices.of(options.axis_name, params, batch)
-        self._params = self.devices.local(params)
-        self._split = micro_batches.Split(batch, options.micro_batch_size, options.unsplit)
-        first = batch if self._split.count == 1 else self._split.part(0, self._split.size)
-        self.analysis, leaves = analyser(self._params, first), jax.tree.leaves(params)
+    def __init__(
+        self,
+        analyser: Analyser,
+        params: chex.ArrayTree,
+        batch: chex.ArrayTree,
+        as_written: bool = False,
+    ) -> None:
+        self.devices = devices.Devices.of(analyser.options.axis_name, params, batch)
+        self._analyser, self._params, self._batch = analyser, self.devices.local(params), batch
+        self._plan = analyser.micro_batches(self._params, batch)
+        if self._is_split and not as_written:
+            count = self.devices.count if self.devices.axes else 1
+            self._plan = analyser.splitter(self._params, batch).plan(count)
+        self._totals = self._sum_data()
+        self.analysis, leaves = (
+            analyser(self._params, self._part(0, self._plan.size)),
+            jax.tree.leaves(params),
+        )
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.analysis.params}
         self.kept: Forward | None = None
+        self._quiet = True
+        self._before = effects.snapshot(
+            self.analysis.program.original, jax.tree.leaves((params, batch))
+        )
+
+    def heard(self) -> "SplitBatch":
+        """The same, but with forward passes that have the loss's effects. A step has only one."""
+        batch = copy.copy(self)
+        batch._quiet = False
+        return batch
 
     def keeping(self) -> "SplitBatch":
         """The same, with the forward pass run now and kept. Micro-batches cannot keep theirs."""
         batch = copy.copy(self)
-        batch.kept = self._forward(self._split.batch) if self._split.count == 1 else None
+        batch.kept = self.heard()._forward(0, self._plan.size) if self._plan.count == 1 else None
         return batch
 
     @property
     def count(self) -> int:
         """The number of parts."""
-        return self._split.count * (self.devices.count if self.devices.axes else 1)
+        return self._plan.count * (self.devices.count if self.devices.axes else 1)
+
+    @property
+    def _is_split(self) -> bool:
+        return self._plan.count > 1 or bool(self.devices.axes)
 
     def mean(self, of_part: Callable[[Forward], Means]) -> Means:
         """The weighted mean of a function of each part's forward pass."""
         return self.reduce(lambda forward, _: Totals(of_part(forward), None)).means
 
-    def sum(self, of_part: Callable[[Forward, Index], Sums]) -> Sums:
-        """The sum of a function of each part's forward pass and number."""
-        return self.reduce(lambda forward, index: Totals(None, of_part(forward, index))).sums
+    def measure(self, of_part: Callable[[Forward, Index], Measurement]) -> EstimatorState:
+        """The sums of the whole batch, from a measurement of each part and its number."""
+        return Measurement(*self.reduce(lambda *args: Totals(*of_part(*args)))[:2]).state()
 
     def reduce(
         self, of_part: Callable[[Forward, Index], Totals[Means, Sums]]
     ) -> Totals[Means, Sums]:
         """Means, sums and aux from one forward pass over each part."""
-        split, dtype = self._split, self.analysis.layout.dtype
-        if self.count == 1 and not self.devices.axes:
-            return of_part(self._forward(split.batch), 0)
+        plan, dtype = self._plan, self.analysis.layout.dtype
+        if not self._is_split:
+            return of_part(self._forward(0, plan.size), 0)
 
         def part(index: Index, size: int) -> tuple[Any, Any]:
-            batch = split.part(index, size) if split.count > 1 else split.batch
-            forward = self._forward(batch)
-            found, n = of_part(forward, self.devices.index * split.count + index), forward.count
+            forward = self._forward(index, size)
+            found = of_part(forward, self.devices.index * plan.count + index)
+            n = jnp.asarray(size, dtype) if plan.programs else forward.count
             means = jax.tree.map(lambda a: jnp.where(n > 0, n * a.astype(dtype), 0), found.means)
-            return self.devices.local((n, means, found.sums)), (n, found.aux)
+            return (n, means, found.sums), (forward.count, found.aux)
 
-        if split.count > 1:
-            totals, aux = self._in_turn(part)
-        else:
-            totals, (_, aux) = part(0, 0)
+        totals, stacks = self._in_turn(part)
         count, means, sums = self.devices.sum(totals)
-        return Totals(jax.tree.map(lambda a: a * reciprocal(count), means), sums, aux)
+        return Totals(jax.tree.map(lambda a: a * reciprocal(count), means), sums, self._aux(stacks))
 
     def loss(self, params: Leaves) -> Array:
         """The returned scalar at other values of the trained leaves."""
-        if self.count == 1 and not self.devices.axes:
-            args = enumerate(jax.tree.leaves((self._params, self._split.batch)))
-            return run(self.analysis.program.original, [params.get(*arg) for arg in args])[0][0]
+        if not self._is_split:
+            args = [
+                params.get(*arg) for arg in enumerate(jax.tree.leaves((self._params, self._batch)))
+            ]
+            return run(self.analysis.program.original, args, quiet=self._before)[0][0]
         return self.mean(lambda f: f.run(f.analysis.program.original, params)[0][0])
 
-    def _forward(self, batch: chex.ArrayTree) -> Forward:
+    def weight(self, count: Array) -> Weight:
+        """What this batch weighs among others. `count` is that of its loss values."""
+        own = self._analyser.splitter(self._params, self._batch).weight(self._params, self._batch)
+        if own is None:
+            return Weight(count, count)
+        if not self.devices.axes or own is SUM:
+            return own
+        return Weight(*self.devices.sum(tuple(jnp.asarray(a, count.dtype) for a in own)))
+
+    def _sum_data(self) -> dict[int, Array]:
+        """The whole batch's sums that carry no derivative, such as that of a mask."""
+        plan, programs = self._plan, self._plan.programs
+        if not programs or all(programs[plan.size].pooling.trained):
+            return {}
+
+        def part(index: Index, size: int) -> tuple[Any, None]:
+            return programs[size].data_sums(self._params, plan.part(self._batch, index, size)), None
+
+        return self.devices.sum(self._in_turn(part)[0])
+
+    def _part(self, index: Index, size: int) -> Any:
+        batch, programs = self._plan.part(self._batch, index, size), self._plan.programs
+        return Part(programs[size], batch, self._totals) if programs else batch
+
+    def _forward(self, index: Index, size: int) -> Forward:
         if self.kept is not None:
             return self.kept
-        forward = Forward(self._analyser(self._params, batch), self._params, batch)
+        batch = self._part(index, size)
+        forward = Forward(self._analyser(self._params, batch), self._params, batch, self._quiet)
         if self.devices.axes and self.analysis.pools_devices:
             # The loss has weighed the devices already.
             forward.count = self.devices.sum(forward.count) / self.devices.count
         return forward
 
-    def _in_turn(self, part: Callable[[Index, int], tuple[Any, Any]]) -> tuple[Any, Any]:
-        """Adds up the first results of `part` over the micro-batches, and merges their aux."""
-        split = self._split
-        whole = jax.jit(lambda index: part(index, split.size))
-        indices = jnp.arange(split.whole)
+    def _in_turn(self, part: Callable[[Index, int], tuple[Any, Any]]) -> tuple[Any, list[Any]]:
+        """Adds up the first results of `part` over the micro-batches, and stacks the second."""
+        plan, local = self._plan, self.devices.local
+        if plan.count == 1:
+            totals, each = part(0, plan.size)
+            return totals, [each]
+        whole, indices = jax.jit(lambda index: part(index, plan.size)), jnp.arange(plan.whole)
 
         def add(totals: Any, index: Array) -> tuple[Any, Any]:
             new, each = whole(index)
-            return jax.tree.map(jnp.add, totals, new), each
+            return jax.tree.map(jnp.add, totals, local(new)), each
 
         shapes = jax.eval_shape(whole, indices[0])[0]
-        zeros = self.devices.local(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes))
+        zeros = local(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes))
         totals, each = lax.scan(add, zeros, indices)
-        stacks = [each]
-        if split.rest:
-            new, each = part(split.whole, split.rest)
-            totals = jax.tree.map(jnp.add, totals, new)
-            stacks.append(jax.tree.map(lambda a: jnp.asarray(a)[None], each))
+        if not plan.rest:
+            return totals, [each]
+        new, last = part(plan.whole, plan.rest)
+        stacks = [each, jax.tree.map(lambda a: jnp.asarray(a)[None], last)]
+        return jax.tree.map(jnp.add, totals, local(new)), stacks
+
+    def _aux(self, stacks: list[tuple[Array, Any]]) -> Any:
         counts, auxes = zip(*stacks)
-        if auxes[0] is None:
-            return totals, None
-        like = jax.eval_shape(self.analysis.loss, self._params, split.batch)[1]
-        shares = jnp.concatenate(counts) * reciprocal(totals[0])
-        return totals, micro_batches.merge(like, list(auxes), shares)
+        if self._plan.count == 1 or auxes[0] is None:
+            return auxes[0]
+        like, every = (
+            jax.eval_shape(self.analysis.loss, self._params, self._batch)[1],
+            jnp.concatenate(counts),
+        )
+        return merge(like, list(auxes), every * reciprocal(every.sum()))

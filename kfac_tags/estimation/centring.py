@@ -1,8 +1,8 @@
 """Centred densities, whose curvature is the covariance of the scores and not their mean square.
 
 With the samples' scores as the rows of `S`, centring turns `SᵀS` into `Sᵀ (I - u uᵀ) S`, where `u`
-is the constant unit vector. A product applies that projection. An estimate of `SᵀS` subtracts its
-own estimate of the outer product of `Sᵀu`.
+is the constant unit vector. So each product and each estimate of `SᵀS` subtracts its own version of
+the outer product of `Sᵀu`, the mean score, once that is averaged over all parts and batches.
 """
 
 from collections.abc import Iterator
@@ -29,12 +29,6 @@ def _unit(loss: Loss) -> Array | None:
     if loss.family != Score(centre=True):
         return None
     return jnp.full_like(loss.inputs[0], max(loss.inputs[0].size, 1) ** -0.5)
-
-
-def project(loss: Loss, whitened: tuple[Array, ...]) -> tuple[Array, ...]:
-    """`(I - u uᵀ) whitened` for a centred density, and `whitened` for any other loss."""
-    unit = _unit(loss)
-    return whitened if unit is None else (whitened[0] - unit * (unit * whitened[0]).sum(),)
 
 
 def mean_scores(forward: Forward) -> Iterator[MeanScore]:

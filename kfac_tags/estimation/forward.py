@@ -7,14 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from kfac_tags._base import devices
+from kfac_tags._base.errors import FallbackWarning, describe, warn
+from kfac_tags.estimation import tangents
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.tags.families import Loss
+from kfac_tags.tracer import effects
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
@@ -26,16 +30,20 @@ Leaves = dict[int, Array]  # the trained leaves, by number
 class Forward:
     """A model run on one batch. What a caller leaves unused is removed by the compiler.
 
+    The effects of the loss happen once, however often it is run again, or never if `quiet`.
+
     Attributes:
         losses: the tagged losses, each with the weight of every value in the returned scalar.
+        signed_weights: those weights, before the negative ones were set to zero.
         count: the loss values of non-zero weight.
         values: the layers' inputs, and whether each branch was taken.
     """
 
-    def __init__(self, analysis: Analysis, params: Any, batch: Any) -> None:
+    def __init__(self, analysis: Analysis, params: Any, batch: Any, quiet: bool = False) -> None:
         self.analysis = analysis
         self._args = jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
+        self._quiet, self._before = quiet, effects.snapshot(analysis.program.original, self._args)
         self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
         uses, inferred = analysis.match.uses, [t for t in analysis.tags if is_inferred(t)]
         self._ends = loss_inputs(analysis.tags)
@@ -45,7 +53,7 @@ class Forward:
 
         def forward(params: Leaves, taps: list[Array]) -> Any:
             tapped = dict(zip(self._sites, taps))
-            outputs, values = self.run(analysis.graph, params, taps=tapped, read=read, reverse=True)
+            outputs, values = self._run_first(analysis.graph, params, taps=tapped, read=read)
             # A scalar that the loss has averaged over devices is each device's own, as under pmap.
             ends = outputs[:1], [values[v] for v in self._ends]
             own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
@@ -56,13 +64,24 @@ class Forward:
             forward, self.params, taps, has_aux=True
         )
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
-        self.losses = [self._weighted(tag) for tag in analysis.tags]
-        self.count = total((f.weight != 0).sum(dtype=analysis.layout.dtype) for f in self.losses)
+        signed = [self._weighted(tag) for tag in analysis.tags]
+        self.signed_weights = [loss.weight for loss in signed]
+        self.losses = [dataclasses.replace(f, weight=jnp.maximum(f.weight, 0)) for f in signed]
+        self.count = total((a != 0).sum(dtype=analysis.layout.dtype) for a in self.signed_weights)
 
     def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
-        """Runs `graph` on the same batch with other `params`."""
+        """Runs `graph` on the same batch with other `params`, without its effects."""
         params = self.like_params(params)
-        return run(graph, [params.get(i, arg) for i, arg in enumerate(self._args)], **options)
+        args = [params.get(i, arg) for i, arg in enumerate(self._args)]
+        options.setdefault("quiet", self._before)
+        return run(graph, args, **options)
+
+    def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
+        """The run that gives the loss is the one that has the effects."""
+        is_heard = graph is self.analysis.program.original and not self._quiet
+        return self.run(
+            graph, params, reverse=True, quiet=None if is_heard else self._before, **options
+        )
 
     def input_of(self, use: Use) -> Array:
         """The input of a layer that has one."""
@@ -97,7 +116,7 @@ class Forward:
             weight = self.cotangents[tag.outputs[0]]
         else:
             weight = loss.weight / loss.family.count(rows, len(tag.inputs[0].graph.stack))
-        weight = jnp.broadcast_to(jnp.maximum(weight, 0), rows).astype(dtype)
+        weight = jnp.broadcast_to(weight, rows).astype(dtype)
         return dataclasses.replace(loss, inputs=inputs, weight=weight)
 
     def value_and_grad(self) -> tuple[Array, Any, Leaves]:
@@ -108,7 +127,7 @@ class Forward:
         else:
 
             def scalar(params: Leaves) -> tuple[Array, list[Any]]:
-                outputs = self.run(analysis.program.original, params, reverse=True)[0]
+                outputs = self._run_first(analysis.program.original, params)[0]
                 return devices.vary(outputs[0], self._axes), outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
@@ -124,7 +143,8 @@ class Forward:
     def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change along `direction`.
 
-        Unless `exactly`, a `custom_vjp` whose rule JAX cannot transpose gets central differences.
+        A model that JAX can only differentiate backwards gets central differences. If the result is
+        wanted `exactly`, more is tried first, and differences are reported.
         """
         flat = iter(self._tangents(self.like_params(direction), exactly))
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
@@ -134,30 +154,43 @@ class Forward:
         return [values[var] for var in self._ends]
 
     def _tangents(self, direction: Leaves, exactly: bool) -> list[Array]:
-        opaque = {"custom_vjp_call", "while"}.intersection(node.name for node in self.analysis.path)
+        def backward(cotangents: list[Array]) -> Leaves:
+            return self._backward(0, cotangents)[0]
 
         # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
         def transposed(direction: Leaves) -> list[Array]:
-            pull = jax.linear_transpose(lambda c: self._backward(0, c)[0], self._inputs)
-            return pull(direction)[0]
+            return jax.linear_transpose(backward, self._inputs)(direction)[0]
 
         def forward_mode(direction: Leaves) -> list[Array]:
             return jax.jvp(self._inputs_at, (self.params,), (direction,))[1]
 
-        if not opaque:
+        # A user's backward rule need not be linear. This takes its slope at zero.
+        def twice_backward(direction: Leaves) -> list[Array]:
+            return jax.vjp(backward, [jnp.zeros_like(a) for a in self._inputs])[1](direction)[0]
+
+        if tangents.is_plain(self.analysis):
             return transposed(direction)
-        if opaque == {"while"}:
-            return forward_mode(direction)
+        ways = [transposed, *[forward_mode] * tangents.has_forward_mode(self.analysis)]
+        ways += [twice_backward] * exactly
+        if way := tangents.first_that_traces(ways, direction):
+            return way(direction)
+        if exactly and sum(a.size for a in self._inputs) <= tangents.MOST_PASSES:
+            flat, unravel = ravel_pytree(self._inputs)
+
+            def element(index: Array) -> Array:
+                one = unravel(jax.nn.one_hot(index, flat.size, dtype=flat.dtype))
+                return dot(backward(list(map(_typed_like, one, self._inputs))), direction)
+
+            return unravel(lax.map(element, jnp.arange(flat.size)).astype(flat.dtype))
         if exactly:
-            zeros = [jnp.zeros_like(a) for a in self._inputs]
-            return jax.vjp(lambda c: self._backward(0, c)[0], zeros)[1](direction)[0]
-        try:
-            jax.eval_shape(transposed, direction)
-        except Exception:
-            # A user's backward rule need not be linear, or even be written in JAX. Each primitive
-            # that cannot be transposed fails in a way of its own.
-            return self._differences(direction)
-        return transposed(direction)
+            warn(
+                FallbackWarning(
+                    f"JAX can differentiate {describe(self.analysis.loss)} only backwards, so its "
+                    "products use central differences, which are good to about four digits in "
+                    "float32. Give the model a forward mode, or use float64."
+                )
+            )
+        return self._differences(direction)
 
     def small_step(self, direction: Leaves) -> Array:
         """A multiple of `direction` that is short, yet not lost in the model's rounding."""
@@ -194,12 +227,12 @@ def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
     return tuple(jnp.where(root == 0, 0, root * a) for a in arrays)
 
 
-def whitened(loss: Loss, tangents: tuple[Array, ...]) -> tuple[Array, ...]:
+def whitened(loss: Loss, changes: tuple[Array, ...]) -> tuple[Array, ...]:
     """Tangents whose squared length is their quadratic form in the loss's curvature."""
     root = jax.linear_transpose(
         lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
     )
-    return weighted(loss, root(tangents)[0])
+    return weighted(loss, root(changes)[0])
 
 
 def coloured(loss: Loss, noise: Sequence[Array]) -> tuple[Array, ...]:

@@ -12,8 +12,10 @@ from jax.extend import core
 from kfac_tags._base import paths
 from kfac_tags._base.errors import NoLossError, describe
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.parts import accepting_parts
 from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
+from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer import graph as graphs
 from kfac_tags.tracer.dataflow import is_float, prune
 from kfac_tags.tracer.graph import Graph, Node, Var
@@ -69,14 +71,14 @@ def find_losses(loss: LossFunction, params: Any, batch: Any, options: Options) -
     program = _with_calls_opened(program)
     for tag in program.tags:
         graphs.check_visible(tag)
-    return program
+    return _with_residuals(program)
 
 
 def _as_written(loss: LossFunction, params: Any, batch: Any, options: Options) -> Program:
     named = jax.tree.leaves_with_path(params)
     names = [jax.tree_util.keystr(path) for path, _ in named]
     _check_real(loss, names, [leaf for _, leaf in named])
-    traced = trace(loss, (params, batch), options.axis_name)
+    traced = trace(accepting_parts(loss), (params, batch), options.axis_name)
     _check_result(loss, traced.result, options.has_aux)
     graph, frozen = traced.graph(), paths.select("frozen", options.frozen, params)
     leaves = enumerate(graph.inputs[: len(names)])
@@ -116,6 +118,32 @@ def _with_calls_opened(program: Program) -> Program:
     while graphs.open_calls(graph, _hides_in(opened)):
         opened = dataclasses.replace(program, graph=_pruned(graph))
     return opened
+
+
+def _with_residuals(program: Program) -> Program:
+    """Makes a loss of a difference, whose targets are trained too, a loss of that difference."""
+    tags = [
+        t
+        for t in program.tags
+        if t.params["family"].is_of_difference and has_trained_targets(t, program.facts)
+    ]
+    for tag in tags:
+        roles, nodes = list(tag.params["roles"]), tag.inputs[0].graph.nodes
+        at, target = roles.index("input"), roles.index("targets")
+        made: list[Node] = []
+        residual = graphs.emit(jnp.subtract, [tag.inputs[at], tag.inputs[target]], tag, made)
+        tag.inputs[target] = graphs.emit(lambda a: jnp.zeros_like(a), [residual], tag, made)
+        # The first operand is what the tag returns, so it stays.
+        tag.inputs[at : at + 1] = [residual] if at else [tag.inputs[0], residual]
+        tag.params = tag.params | {"roles": tuple(roles if at else ["result", *roles])}
+        tag.apply = lambda first, *_: [first]
+        nodes[nodes.index(tag) : nodes.index(tag)] = made
+    return dataclasses.replace(program) if tags else program
+
+
+def has_trained_targets(tag: Node, facts: Facts) -> bool:
+    """Whether a derivative reaches the targets of a loss from the parameters."""
+    return not facts.trained.isdisjoint(with_role(tag.params, tag.inputs, "targets"))
 
 
 def _hides_in(program: Program) -> Callable[[Node], bool]:

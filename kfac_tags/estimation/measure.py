@@ -1,9 +1,9 @@
-"""Turns the backward passes of one batch into the sums of each block."""
+"""Turns the backward passes of one batch into the moments of each block."""
 
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.factors import Dense, Form
 from kfac_tags.blocks.layout import Layout
-from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
 from kfac_tags.estimation import centring, probes, rows
 from kfac_tags.estimation.forward import Forward, Leaves
 from kfac_tags.estimation.masks import Masks, counted_rows
+from kfac_tags.estimation.moments import Means, Measurement, RowSums, Scores
 from kfac_tags.estimation.thinning import Thinning
 from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.uses import Use
@@ -45,8 +44,8 @@ class _Backward(NamedTuple):
     diagonals: Leaves
 
 
-def measure(forward: Forward, key: Array, layout: Layout | None = None) -> EstimatorState:
-    """The sums of the batch of `forward`, in the mode that the options name.
+def measure(forward: Forward, key: Array, layout: Layout | None = None) -> Measurement:
+    """The moments of the batch of `forward`, in the mode that the options name.
 
     A `layout` may choose some of the blocks and diagonals.
     """
@@ -62,8 +61,8 @@ def measure(forward: Forward, key: Array, layout: Layout | None = None) -> Estim
     return meter.finish(found, centring.mean_scores(forward))
 
 
-def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> EstimatorState:
-    """The sums of the blocks of `layout`, with output factors from the gradient's backward pass.
+def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> Measurement:
+    """The moments of the blocks of `layout`, with output factors from the gradient's backward pass.
 
     For the mean of independent examples' losses, that is the empirical mode at no extra pass. Where
     rows are thinned, an output factor is right only up to its scale.
@@ -71,7 +70,8 @@ def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> Es
     meter = _Meter(forward, layout, thinning)
     found = meter.backward(forward.value_and_grad()[2], forward.cotangents)
     # The cotangents hold each loss value's weight, where a probe holds its root.
-    return meter.finish(found._replace(outputs=[forward.count * a for a in found.outputs]), ())
+    values = sum(a.size for a in forward.signed_weights)
+    return meter.finish(found._replace(outputs=[values * a for a in found.outputs]), ())
 
 
 class _Meter:
@@ -81,12 +81,12 @@ class _Meter:
         self.forward, analysis = forward, forward.analysis
         self.match, self.layout, self.thinning = analysis.match, layout, thinning
         self.reduced, self.dtype = analysis.batch_axes.reduced, analysis.layout.dtype
-        wanted = {block.name for block in layout.blocks}
+        wanted = {block.name: block.forms for block in layout.blocks}
         self.terms = [
             _Term(block.name, matrix, uses, *forms)
             for matrix, block in zip(self.match.matrices, analysis.layout.blocks)
-            for uses, forms in zip(matrix.terms, (block.forms, block.forms[::-1]))
             if block.name in wanted
+            for uses, forms in zip(matrix.terms, (wanted[block.name], wanted[block.name][::-1]))
         ]
         self.uses = [use for term in self.terms for use in term.uses]
 
@@ -94,26 +94,34 @@ class _Meter:
         return _Backward(
             [self._gram(term.output_form, self._output_rows(term, sites)) for term in self.terms],
             [(self._read(use, rows.outputs(use, sites[use.y])) != 0).any(-1) for use in self.uses],
-            self._diagonals(gradient, sites, lambda g: (g * g).sum(0)),
+            self._diagonals(gradient, sites),
         )
 
-    def finish(self, backward: _Backward, means: Iterable[centring.MeanScore]) -> EstimatorState:
-        layout, weight = self.layout, self.forward.count
-        masks = counted_rows(self.forward, dict(zip(self.uses, backward.reached)), self._read)
-        sums = [
-            Sums(self._input_factor(term, masks), outputs, self._count(term, masks))
-            for term, outputs in zip(self.terms, backward.outputs)
-        ]
+    def finish(self, backward: _Backward, means: Iterable[centring.MeanScore]) -> Measurement:
+        layout, masks = (
+            self.layout,
+            counted_rows(self.forward, dict(zip(self.uses, backward.reached)), self._read),
+        )
+        counts = [self._count(term, masks) for term in self.terms]
+        inputs = [self._input_factor(term, masks) for term in self.terms]
         diagonals = {i: jnp.zeros(layout.shapes[i], self.dtype) for i in layout.diagonals}
-        diagonals |= backward.diagonals
-        for mean in means:
-            sums, diagonals = self._centred(sums, diagonals, masks, mean)
+        scores = [self._scores(mean, counts) for mean in means]
+        totals = [self._input_rows(t, masks).sum(0, self.dtype) for t in self.terms if scores]
+        return Measurement(
+            Means(
+                self._by_block(backward.outputs),
+                layout.named(diagonals | backward.diagonals),
+                scores,
+            ),
+            RowSums(self.forward.count, *map(self._by_block, (inputs, counts, totals))),
+        )
 
-        blocks: dict[str, tuple[Sums, ...]] = collections.defaultdict(tuple)
-        for term, (inputs, outputs, count) in zip(self.terms, sums):
-            blocks[term.name] += (Sums(inputs, weight * outputs, count),)
-        weighted = layout.named({i: weight * a for i, a in diagonals.items()})
-        return EstimatorState(jnp.asarray(FORMAT, jnp.int32), weight, dict(blocks), weighted)
+    def _by_block(self, arrays: list[Array]) -> dict[str, tuple[Array, ...]]:
+        """One array for each term, by the name of its block."""
+        blocks: dict[str, tuple[Array, ...]] = collections.defaultdict(tuple)
+        for term, array in zip(self.terms, arrays):
+            blocks[term.name] += (array,)
+        return dict(blocks)
 
     def _pool(self, term: _Term, of: Callable[[Use], Array]) -> Array:
         """The rows `of` the uses of a term. Under "reduce", those of one example become one row."""
@@ -192,20 +200,22 @@ class _Meter:
         slope = matrix.slopes[use][0]
         return rows.times(rows.times(counts, slope), slope)
 
-    def _diagonals(
-        self, gradient: Leaves, sites: Sites, square: Callable[[Array], Array]
-    ) -> Leaves:
+    def _diagonals(self, gradient: Leaves, sites: Sites) -> Leaves:
+        squares: dict[int, Any] = collections.defaultdict(int)
+        for leaf, part in self._parts(gradient, sites, lambda g: (g * g).sum(0), 2):
+            squares[leaf] += part
+        return squares
+
+    def _parts(
+        self, gradient: Leaves, sites: Sites, over_rows: Callable[[Array], Array], power: int
+    ) -> Iterator[tuple[int, Array]]:
+        """For each use of a diagonal's leaf: `over_rows`, which has that `power`, of its rows."""
         if not self.layout.diagonals:
-            return {}
+            return
         # Passes have independent signs or columns, so the square of the batch's total gradient
         # has no cross terms between examples on average.
-        leaves = {*self.match.refused, *self.match.generic}
-        generic = {i: gradient[i].astype(self.dtype) ** 2 for i in leaves}
-        return generic | self._elementwise(sites, square)
-
-    def _elementwise(self, sites: Sites, square: Callable[[Array], Array]) -> Leaves:
-        """For scales and shifts: `square` of the gradients of the rows, which come first."""
-        squares: dict[int, Any] = collections.defaultdict(int)
+        for leaf in sorted({*self.match.refused, *self.match.generic}):
+            yield leaf, gradient[leaf].astype(self.dtype) ** power
         examples: dict[int, Any] = collections.defaultdict(int)
         for use in self.match.elementwise:
             x = self.forward.input_of(use) if use.x else None
@@ -214,19 +224,14 @@ class _Meter:
             slope = jnp.asarray(use.source.slope(), grads.dtype)
             if use in self.reduced:
                 each = rows.by_example(grads, self.reduced[use]).sum(1)[..., None] * slope
-                into, parts = examples, jax.vmap(scatter)(each)
+                for leaf, part in jax.vmap(scatter)(each).items():
+                    examples[leaf] += part
             else:
-                into, parts = squares, scatter(square(grads)[..., None] * slope**2)
-            for leaf, part in parts.items():
-                into[leaf] += part
-        for leaf, each in examples.items():
-            squares[leaf] += square(each)
-        return squares
+                yield from scatter(over_rows(grads)[..., None] * slope**power).items()
+        yield from ((leaf, over_rows(each)) for leaf, each in examples.items())
 
-    def _centred(
-        self, sums: list[Sums], diagonals: Leaves, masks: Masks, mean: centring.MeanScore
-    ) -> tuple[list[Sums], Leaves]:
-        """`sums` and `diagonals`, less the share of the batch's `mean` score."""
+    def _scores(self, mean: centring.MeanScore, counts: list[Array]) -> Scores:
+        """The vectors whose outer products are the share of the batch's `mean` score."""
 
         def total(grads: Array) -> Array:
             # Rows that all samples share, such as a table of positions, hold their sum already.
@@ -234,11 +239,13 @@ class _Meter:
                 1 if len(grads) % mean.samples else mean.samples**0.5
             )
 
-        def of_term(term: _Term, whole: Sums) -> Sums:
-            root = jnp.sqrt(reciprocal(whole.rows))[:, None]
-            inputs = root * self._input_rows(term, masks).sum(0, self.dtype)
-            return centred(whole, inputs, root * total(self._output_rows(term, mean.sites)))
-
-        shares = self._diagonals(mean.gradient, mean.sites, lambda g: total(g) ** 2 / len(g))
-        rest = diagonals | {i: diagonals[i] - share for i, share in shares.items()}
-        return list(map(of_term, self.terms, sums)), rest
+        outputs = [
+            jnp.sqrt(reciprocal(count))[:, None] * total(self._output_rows(term, mean.sites))
+            for term, count in zip(self.terms, counts)
+        ]
+        diagonals = collections.defaultdict(list)
+        for leaf, part in self._parts(
+            mean.gradient, mean.sites, lambda g: total(g) / len(g) ** 0.5, 1
+        ):
+            diagonals[self.layout.names[leaf]].append(part)
+        return Scores(self._by_block(outputs), dict(diagonals))

@@ -165,15 +165,19 @@ class Squares:
 
     def of_sum(self, gradient: Leaves) -> Parts:
         """The squares of one gradient."""
-        layout = self._layout
-        arrays = {
-            block.name: Kronecker.of(self._bases[block.name]).into_basis(
-                block.source.gather(gradient, layout.dtype)
-            )
-            for block in layout.blocks
-        }
-        arrays |= {layout.names[i]: gradient[i].astype(layout.dtype) for i in layout.diagonals}
+        arrays = coordinates(self._layout, self._bases, gradient)
         return {name: self._weighed(name, a) for name, a in arrays.items()}
+
+
+def coordinates(layout: Layout, bases: Bases, gradient: Leaves) -> Parts:
+    """`gradient` in the eigenbasis of each block."""
+    arrays = {
+        block.name: Kronecker.of(bases[block.name]).into_basis(
+            block.source.gather(gradient, layout.dtype)
+        )
+        for block in layout.blocks
+    }
+    return arrays | {layout.names[i]: gradient[i].astype(layout.dtype) for i in layout.diagonals}
 
 
 def _first(tree: Any) -> Any:

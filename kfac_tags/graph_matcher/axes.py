@@ -16,7 +16,7 @@ import jax
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
 from kfac_tags.graph_matcher.uses import ELEMENTWISE
 from kfac_tags.tags.kinds import LayerKind, Shape, other_axes
-from kfac_tags.tracer.dataflow import has_links, is_float, links, operands
+from kfac_tags.tracer.dataflow import has_links, is_float, links, operands, written
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.tracing import trace
 
@@ -135,6 +135,10 @@ def _through_link(
     return subaxis._replace(axis=subaxis.axis - (depth - new_depth) * (subaxis.axis >= depth))
 
 
+def _lost(subaxis: Subaxis, back: bool) -> Subaxis | None:
+    return None
+
+
 class Axes:
     """The edges of a graph, with what each does to a subaxis."""
 
@@ -153,6 +157,9 @@ class Axes:
                     for j, b in enumerate(node.outputs)
                     if i == j or node.name not in COPIES
                 ]
+            for ref in written(node):
+                sources = node.inputs + [inner for outer, inner, _ in links(node) if outer is ref]
+                edges += [(a, ref, functools.partial(_lost)) for a in sources]
             for a, b, step in edges:
                 self._after[a].append((b, step))
                 self._before[b].append((a, step))

@@ -71,7 +71,10 @@ class BatchAxes:
         first = min(
             (subaxis for _, subaxis in ends), key=lambda d: (d.axis, -d.stride), default=None
         )
-        if len(leading) < len(arrays) and (first is None or first.axis):
+        # The largest array that the loss reads tells whether a leading 1 is the batch.
+        read = self._match.facts.any_flow.upstream(v for tag in self._tags for v in tag.inputs)
+        sizes = [var.shape[0] for var in sorted(arrays, key=lambda v: -v.size) if var in read]
+        if 1 in sizes and (first is None or (first.axis and sizes[0] == 1)):
             return forward, None
         chosen = [end for end in ends if first and end[1].size == first.size]
         return forward, sorted(chosen, key=lambda end: (end[1].axis, -end[1].stride))

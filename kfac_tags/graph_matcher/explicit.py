@@ -7,6 +7,7 @@ from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.follow import Found
 from kfac_tags.graph_matcher.uses import Use, make_use
 from kfac_tags.tags import kinds, layers
+from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.graph import Graph, Node, Var, is_layer_tag
 
 
@@ -46,7 +47,7 @@ def _unmapped_shape(tag: Node, operand: int) -> tuple[int, ...]:
 
 def _use(tag: Node, operand: int, found: Found) -> Use | None:
     views, role = found.views.get(tag.inputs[operand], []), tag.params["roles"][operand]
-    if len(views) != 1 or views[0].repeats:
+    if len(views) != 1 or views[0].repeats or is_complex(tag.inputs[0]):
         return None
     kind: Any = tag.params["kind"]
     if kind == layers.SCALE_AND_SHIFT:

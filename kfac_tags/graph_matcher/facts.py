@@ -21,7 +21,18 @@ RESHAPES = {"reshape", "squeeze", "expand_dims"}
 LAYOUT = COPIES | RESHAPES | {"transpose", "broadcast_in_dim"}
 SLICES = {"slice", "split", "unstack", "rev", "dynamic_slice", "concatenate", "stack", "tile"}
 AFFINE = {"add", "add_any", "sub", "mul", "div", "neg"}
-_UNREPEATABLE = ("callback", "axis_index", "rng_uniform", "psum", "all_", "ref", "get", "loss_tag")
+_UNREPEATABLE = (
+    "callback",
+    "axis_index",
+    "rng_uniform",
+    "psum",
+    "all_",
+    "ref",
+    "get",
+    "swap",
+    "freeze",
+    "loss_tag",
+)
 
 
 def operand_of(node: Node, output: Var) -> Var:
@@ -67,7 +78,7 @@ class Facts:
             elif node.name in LAYOUT or node.name in SLICES or node.name in AFFINE:
                 rest = [v for v in node.inputs if v not in self.weights and is_float(v)]
                 if not self.weights.isdisjoint(node.inputs) and all(map(self.is_static, rest)):
-                    self.weights.update(node.outputs)
+                    self.weights.update(filter(is_float, node.outputs))
 
     def _enter(self, node: Node) -> None:
         carried = set(carries(node))

@@ -4,17 +4,18 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from kfac_tags.graph_matcher import uses, views
+from kfac_tags.graph_matcher import experts, uses, views
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts, carries
 from kfac_tags.graph_matcher.sources import Source
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.graph_matcher.views import View, Views
 from kfac_tags.tags.layers import GENERIC
-from kfac_tags.tracer.dataflow import NO_DERIVATIVE, links
+from kfac_tags.tracer.dataflow import NO_DERIVATIVE, is_complex, is_float, links, written
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, is_layer_tag, is_loss_tag
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _JOINS = ("concatenate", "stack", "dynamic_update_slice", "loss_tag")
+_IGNORED = {*NO_DERIVATIVE, experts.RESULT}
 _OPAQUE = {
     "while": "it is used inside `while_loop`",
     "custom_vjp_call": "it is used inside a `custom_vjp` function",
@@ -71,7 +72,10 @@ class _Walk:
                     self.views[node.outputs[0]] = self.views[node.inputs[0]]
             elif node.name in TRANSPARENT:
                 self._enter(node)
-            elif node.outputs and node.name not in NO_DERIVATIVE:
+            elif not self.facts.live.isdisjoint(written(node)):
+                for view in (view for var in node.inputs for view in self.views.get(var, ())):
+                    self._refuse(node, view, "it is written to a ref")
+            elif node.name not in _IGNORED and any(map(is_float, node.outputs)):
                 self._node(node)
 
     def _node(self, node: Node) -> None:
@@ -119,6 +123,9 @@ class _Walk:
     def _use(self, node: Node, operand: int, view: View) -> None:
         rule = uses.RULES.get(node.name)
         use = rule(node, operand, view, self.facts) if rule else None
+        if use is not None and any(map(is_complex, node.outputs)):
+            self._refuse(node, view, "its layer works on complex values")
+            return
         if use is None:
             mixes = node.name in uses.ELEMENTWISE or node.name in _JOINS
             others = [v for v in node.inputs if v not in self.views and v.size > 1]

@@ -2,16 +2,14 @@
 
 import collections
 import dataclasses
-import functools
-import hashlib
 import itertools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kfac_tags.graph_matcher.follow import Refusal
+from kfac_tags.graph_matcher.positions import Positions
 from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.graph_matcher.uses import Use
 
@@ -38,58 +36,11 @@ class Matrix:
         return self.source.shape[1 if use in self.terms[0] else 2]
 
 
-class _Positions:
-    """Numbers all parameter elements from 1, and counts the uses of each.
-
-    Most leaves have one use, which reads all of them. Those are never numbered.
-    """
-
-    def __init__(self, uses: Sequence[Use], shapes: Sequence[Shape]) -> None:
-        self.shapes = shapes
-        self.starts = list(itertools.accumulate(map(math.prod, shapes), initial=1))
-        self.counts = collections.Counter(leaf for use in uses for leaf in use.source.leaves)
-        self.numbered = functools.lru_cache(16)(self._numbered)
-        self.hits: dict[int, np.ndarray] = {}
-        for use in uses:
-            if not self.is_plain(use.source):
-                for leaf, local in self.split(use.source):
-                    hits = self.hits.setdefault(leaf, np.zeros(math.prod(shapes[leaf]), np.int32))
-                    np.add.at(hits, local, np.int32(1))
-
-    def _numbered(self, leaf: int) -> np.ndarray:
-        dtype = np.int32 if self.starts[-1] < 2**31 else np.int64
-        return np.arange(*self.starts[leaf : leaf + 2], dtype=dtype).reshape(self.shapes[leaf])
-
-    def split(self, source: Source) -> list[tuple[int, np.ndarray]]:
-        flat = self.of(source).ravel()
-        inside = [(flat >= self.starts[i]) & (flat < self.starts[i + 1]) for i in source.leaves]
-        return [(i, flat[mask] - self.starts[i]) for i, mask in zip(source.leaves, inside)]
-
-    def of(self, source: Source) -> np.ndarray:
-        return source.positions(self.numbered)
-
-    def is_plain(self, source: Source) -> bool:
-        return source.whole and all(self.counts[leaf] == 1 for leaf in source.leaves)
-
-    def key(self, source: Source, *, transposed: bool = False) -> Hashable:
-        """Equal for sources that hold the same elements in the same places."""
-        if self.is_plain(source):
-            return source, transposed
-        positions = self.of(source).swapaxes(1, 2) if transposed else self.of(source)
-        return positions.shape, hashlib.sha1(np.ascontiguousarray(positions).data).digest()
-
-    def is_used(self, source: Source, times: int) -> bool:
-        """Whether each element of `source` has just so many uses."""
-        return self.is_plain(source) or all(
-            (self.hits[leaf][local] == times).all() for leaf, local in self.split(source)
-        )
-
-
 def collect_matrices(
     uses: Sequence[Use], refused: dict[int, Refusal], shapes: Sequence[Shape]
 ) -> tuple[list[Matrix], list[Use]]:
     """The weight matrices and the elementwise uses. Adds to `refused` the leaves left out."""
-    positions = _Positions(uses, shapes)
+    positions = Positions(uses, shapes)
     matrices: dict[Hashable, Matrix] = {}
     # Lookups come first, so that a tied embedding lies the same way in whatever order it is used.
     for use in sorted((u for u in uses if not u.diagonal), key=lambda u: not u.one_hot):
@@ -114,13 +65,16 @@ def collect_matrices(
     ]
     joined: set[Use | None] = set()
     for matrix in kept:
+        parts = [matrix.source]
         if _join_bias(matrix, positions, refused):
             joined.update(use.bias for use in matrix.uses)
-        matrix.covers = {leaf: math.prod(shapes[leaf]) for leaf in matrix.source.leaves}
+            parts += [use.bias_source for use in matrix.uses if use.bias_source][:1]
+        spans = [span for part in parts for span in positions.spans(part)]
+        matrix.covers = dict(
+            sum((collections.Counter({s.leaf: s.size}) for s in spans), collections.Counter())
+        )
         if not matrix.source.whole:
-            parts = positions.split(matrix.source)
-            matrix.covers = {leaf: local.size for leaf, local in parts}
-            matrix.start = min(positions.starts[i] + int(at.min()) for i, at in parts if at.size)
+            matrix.start = min(span.first for span in spans if span.size)
     single = [use for use in uses if use.diagonal and use not in joined]
     return kept, [use for use in single if refused.keys().isdisjoint(use.source.leaves)]
 
@@ -137,7 +91,7 @@ def _spread_refusals(uses: Sequence[Use], refused: dict[int, Refusal]) -> None:
             _refuse(use, "it is concatenated with a parameter that has no block", refused)
 
 
-def _join_bias(matrix: Matrix, positions: _Positions, refused: dict[int, Refusal]) -> bool:
+def _join_bias(matrix: Matrix, positions: Positions, refused: dict[int, Refusal]) -> bool:
     """Makes the bias part of the block, if every use has the same one and nothing else uses it."""
     biases = [use.bias_source for use in matrix.uses if use.bias_source]
     if len(matrix.terms) > 1 or len(biases) < len(matrix.uses) or matrix.uses[0].one_hot:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from kfac_tags.graph_matcher.experts import expose_experts
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts
 from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
@@ -25,14 +26,28 @@ def rewrite(graph: Graph, facts: Facts) -> bool:
     for node in graph.nodes:
         if node.name in TRANSPARENT:
             changed |= any([rewrite(body, facts) for body in node.bodies])
+        is_live = not facts.live.isdisjoint(node.outputs)
+        if (
+            is_live
+            and node.name == "ragged_dot_general"
+            and (new := expose_experts(node, facts, nodes))
+        ):
+            node, changed = new, True
         rule = _RULES.get(node.name)
-        found = rule(node, facts) if rule and node.outputs[0] in facts.live else None
+        found = rule(node, facts) if rule and is_live else None
         if found:
             value = emit(*found, node, nodes)
             node, changed = redefine(node.outputs[0], value, node), True
         nodes.append(node)
     graph.nodes = nodes
     return changed
+
+
+def _rounds_coarsely(node: Node) -> bool:
+    """Whether a cast changes its operand by too much to be moved past a product or a sum."""
+    dtype = node.outputs[0].dtype
+    is_fine = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+    return node.name == "reduce_precision" or not is_fine
 
 
 def _scale_last(node: Node, facts: Facts) -> Rewrite | None:
@@ -43,7 +58,7 @@ def _scale_last(node: Node, facts: Facts) -> Rewrite | None:
         inner = facts.producer.get(product)
         if inner is None or inner.name not in ("mul", "div") or product.size >= out.size:
             continue
-        if any(len(link.inputs) > 1 for link in chain):
+        if any(len(link.inputs) > 1 or _rounds_coarsely(link) for link in chain):
             continue
         for scale, u in (inner.inputs, inner.inputs[::-1])[: 2 if inner.name == "mul" else 1]:
             if scale in facts.weights and u not in facts.weights and not facts.is_fixed(u):
@@ -74,7 +89,9 @@ def _distribute(node: Node, facts: Facts) -> Rewrite | None:
         apply = terms.product(w, labels[side], labels[1 - side], out, _DEPTH)
         if terms.factored:
             dtype = node.outputs[0].dtype
-            return lambda *args, f=apply, to=dtype: f(args[0], args).astype(to), terms.operands
+            return lambda *args, f=apply, to=dtype: f(args[0].astype(to), args).astype(
+                to
+            ), terms.operands
     return None
 
 
@@ -123,7 +140,7 @@ class _Terms:
         self, node: Node, at: Labels, x: Labels, out: Labels, depth: int
     ) -> Callable[..., Any] | None:
         shape, first = node.outputs[0].shape, node.inputs[0]
-        if node.name in ("convert_element_type", "copy"):
+        if node.name in ("convert_element_type", "copy") and not _rounds_coarsely(node):
             return self.product(first, at, x, out, depth)
         if node.name == "transpose":
             order = list(node.params["permutation"])

@@ -1,6 +1,7 @@
 """Where the elements of an array come from among the parameters."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from kfac_tags._base import devices
 
 Shape = tuple[int, ...]
+_MOST_ON_HOST = 2**22  # elements of a placeholder, which a move may copy
 
 
 def placeholder(shape: Shape) -> np.ndarray:
@@ -62,6 +64,8 @@ class Source:
 
     def then(self, move: Callable[[Any], Any], shape: Shape | None = None) -> "Source":
         """This array after `move`, which may reorder and drop elements."""
+        if shape is None and math.prod(self.shape) > _MOST_ON_HOST:
+            shape = jax.eval_shape(move, jax.ShapeDtypeStruct(self.shape, bool)).shape
         shape = tuple(move(placeholder(self.shape)).shape) if shape is None else shape
         whole = self.whole and np.prod(shape) == np.prod(self.shape)
         return Source(shape, self.leaves, None, (self,), move, None, self.gain, bool(whole))

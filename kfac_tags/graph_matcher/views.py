@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts
+from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, RESHAPES, Facts
 from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Node, Var
 
@@ -210,12 +210,34 @@ def _join(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
 
 
 def _select(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
-    """`vmap` of `cond` selects between an operand and its `stop_gradient`.
+    """A choice between an operand and its `stop_gradient`.
 
-    Rows that select the latter get a zero cotangent anyway, so the result is the operand.
+    A fixed choice is a slope of 0 or 1. `vmap` of `cond` makes such a choice for each row, and
+    then drops the result of the rows that chose the latter, so that it is the operand.
     """
-    cases = {facts.origin(var, {"stop_gradient"})[0] for var in node.inputs[1:]}
-    return [views[cases.pop()]] if len(cases) == 1 and cases <= views.keys() else None
+    which, *cases = node.inputs
+    origins = {facts.origin(var, {"stop_gradient"})[0] for var in cases}
+    if len(origins) > 1 or not origins <= views.keys():
+        return None
+    terms = views[origins.pop()]
+    if facts.is_fixed(which) and not any(view.repeats for view in terms):
+        passes = np.array([var in views for var in cases], float)[facts.value(which).astype(int)]
+        return [[view.times(passes if passes.ndim else float(passes)) for view in terms]]
+    return [terms] if _is_mapped_branch(node, facts) else None
+
+
+def _is_mapped_branch(node: Node, facts: Facts) -> bool:
+    """Whether a later select on the same predicate decides what becomes of `node`'s result."""
+    decided = facts.origin(node.inputs[0], LAYOUT | {"eq"})[0]
+    later = (facts.producer.get(var) for var in facts.flow.downstream(node.outputs))
+    return any(
+        other is not None
+        and other is not node
+        and other.name == "select_n"
+        and facts.origin(other.inputs[0], LAYOUT | {"eq"})[0] is decided
+        and not any(facts.origin(var, {"stop_gradient"})[1] for var in other.inputs[1:])
+        for other in later
+    )
 
 
 _REARRANGING = RESHAPES | {

@@ -6,6 +6,7 @@ backward convolution is in another layout. So the interpreter wraps each convolu
 whose derivatives are the same primitive, and which rearranges them when it is lowered.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +22,28 @@ from kfac_tags._base import versions
 
 Bilinear = Callable[[Any, Any], Any]
 _convolution = core.Primitive("convolution")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Equation:
+    """A user's convolution as a `Bilinear`, with the parameters of its primitive."""
+
+    apply: Callable[..., Sequence[Any]]
+    params: dict[str, Any]
+
+    def __call__(self, x: Any, w: Any) -> Any:
+        return self.apply(x, w)[0]
+
+
+def with_convolutions(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint `policy` that sees the user's convolutions as the user wrote them."""
+
+    def wrapped(primitive: core.Primitive, *avals: Any, **params: Any) -> Any:
+        if primitive is _convolution and isinstance(params["function"], Equation):
+            primitive, params = lax.conv_general_dilated_p, params["function"].params
+        return policy(primitive, *avals, **params)
+
+    return wrapped
 
 
 def convolve(function: Bilinear, flops: int, x: Any, w: Any) -> Array:

@@ -14,6 +14,7 @@ from kfac_tags.blocks import formats, statistics
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.batches import Index, SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.moments import Measurement
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim import quadratic
 from kfac_tags.optim.settings import Due, when
@@ -46,7 +47,7 @@ class Request(NamedTuple):
     key: Array  # raw key data
     step: Array
     due: Due
-    measure: Callable[[Forward, Array], EstimatorState]  # of a part of the batch and a key
+    measure: Callable[[Forward, Array], Measurement]  # of a part of the batch and a key
 
 
 class Evaluation(NamedTuple):
@@ -84,16 +85,18 @@ def observe(objective: Objective, request: Request, with_excess: bool) -> Observ
         return observe_factors(batch, request, evaluation, aux)
 
     # Micro-batches keep no forward pass, so each gives its gradient and its factors together.
-    def both(forward: Forward, part: Index) -> Totals[Evaluation, EstimatorState]:
+    def both(forward: Forward, part: Index) -> Totals[Any, Any]:
         evaluation, _, aux = evaluate(forward)
-        return Totals(evaluation, _measure(batch, request, forward, part), aux)
+        means, sums = _measure(batch, request, forward, part)
+        return Totals((evaluation, means), sums, aux)
 
     def with_factors() -> tuple[Any, ...]:
-        evaluation, new, aux = batch.reduce(both)
+        (evaluation, means), sums, aux = batch.heard().reduce(both)
+        new = Measurement(means, sums).state()
         return evaluation, aux, *_added(batch, request, new, _is_healthy(evaluation, request))
 
     def without_factors() -> tuple[Any, ...]:
-        evaluation, _, aux = batch.reduce(lambda forward, _: evaluate(forward))
+        evaluation, _, aux = batch.heard().reduce(lambda forward, _: evaluate(forward))
         return evaluation, aux, request.sums, _is_healthy(evaluation, request)
 
     return Observation(batch, *when(request.due, with_factors, without_factors))
@@ -106,7 +109,7 @@ def observe_factors(
     healthy = _is_healthy(evaluation, request)
 
     def add() -> tuple[EstimatorState, Array]:
-        new = batch.sum(functools.partial(_measure, batch, request))
+        new = batch.measure(functools.partial(_measure, batch, request))
         return _added(batch, request, new, healthy)
 
     sums, healthy = when(request.due, add, lambda: (request.sums, healthy))
@@ -119,7 +122,7 @@ def _is_healthy(evaluation: Evaluation, request: Request) -> Array:
     return finite & formats.is_usable(request.sums)
 
 
-def _measure(batch: SplitBatch, request: Request, forward: Forward, part: Index) -> EstimatorState:
+def _measure(batch: SplitBatch, request: Request, forward: Forward, part: Index) -> Measurement:
     key = jax.random.wrap_key_data(request.key, impl="threefry2x32")
     return request.measure(forward, jax.random.fold_in(key, request.step * batch.count + part))
 

@@ -12,21 +12,26 @@ from jax import Array
 
 from kfac_tags._base import devices, paths
 from kfac_tags._base.errors import check_count, check_key, check_number, describe, here
+from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.signs import check_signs
 from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.observation import Objective
+from kfac_tags.optim.rules.natural import Natural
 from kfac_tags.optim.rules.roles import assign_roles
 from kfac_tags.optim.settings import Setting, Settings, check_setting
 from kfac_tags.optim.step import OptimizerState, Stats, take_step
+from kfac_tags.tracer.tracing import naming_non_arrays
 
 _LIKE_PARAMETERS = {"last_step", "gradient", "first_moments", "second_moments"}  # fields of a state
 
 
+@lenient_methods
 class Optimizer:
     """K-FAC for `loss(params, batch)`, with one of two update rules.
 
@@ -113,7 +118,7 @@ class Optimizer:
         if rule is None:
             rule = "natural" if total_steps is None else "orthogonal"
         refreshing = recipes.Refreshing(curvature_period, inverse_period, decay)
-        self._rule = recipes.make_rule(rule, refreshing, momentum, mode)
+        self._rule = recipes.make_rule(rule, refreshing, momentum, mode, total_steps)
         given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
         self._settings = recipes.complete(given, self._rule, total_steps)
         self._weight_decay, self._no_decay = weight_decay, no_decay
@@ -136,6 +141,8 @@ class Optimizer:
                 "as `params`, and leave some of them unfrozen."
             )
         paths.select("no_decay", self._no_decay, params)
+        if isinstance(self._rule, Natural):
+            check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
         placed = _shardings(empty, analysis, params, batch, key)
         return jax.jit(empty, out_shardings=placed)(key)
@@ -159,7 +166,8 @@ class Optimizer:
     ) -> tuple[Any, OptimizerState, Stats]:
         """The parameters and the state after one step on `batch`, and what the step saw."""
         self._guard.check(getattr(getattr(state, "preconditioner", None), "sums", None))
-        params, state, stats = self._compiled(params, state, batch)
+        with naming_non_arrays(params, batch):
+            params, state, stats = self._compiled(params, state, batch)
         self._guard.trust(state.preconditioner.sums)
         return params, state, stats
 

@@ -15,7 +15,8 @@ from kfac_tags.optim.settings import Setting, Settings
 
 WARM_UP, COOL_DOWN = 0.05, 0.6  # the parts of a run in which the rate rises and falls
 # The orthogonal rule's peak rate and weight decay in a short run. Both fall in longer ones.
-PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 3
+PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 2
+SHORT_MOMENTUM, MOST_MOMENTUM = 0.7, 0.95
 
 
 class Refreshing(NamedTuple):
@@ -27,13 +28,17 @@ class Refreshing(NamedTuple):
 
 
 def make_rule(
-    name: str, refreshing: Refreshing, momentum: Setting | None, mode: str | None
+    name: str,
+    refreshing: Refreshing,
+    momentum: Setting | None,
+    mode: str | None,
+    total_steps: int | None = None,
 ) -> Rule:
     """The rule called `name`. Only the orthogonal one holds a `momentum` itself."""
     check_choice("rule", name, ("natural", "orthogonal"))
     if name == "natural":
         return Natural(*refreshing)
-    momentum = orthogonal.MOMENTUM if momentum is None else momentum
+    momentum = default_momentum(total_steps) if momentum is None else momentum
     return Orthogonal(*refreshing, momentum, from_gradient=mode is None)
 
 
@@ -61,6 +66,13 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
             "Pass a number, or leave out `total_steps`."
         )
     return given._replace(rate=functools.partial(_trapezoid, given.rate, total_steps))
+
+
+def default_momentum(total_steps: int | None) -> float:
+    """The orthogonal rule's. A longer run has time to average more batches."""
+    if total_steps is None:
+        return orthogonal.MOMENTUM
+    return min(1 - (1 - SHORT_MOMENTUM) * _shrinkage(total_steps), MOST_MOMENTUM)
 
 
 def _shrinkage(total_steps: int) -> float:

@@ -9,17 +9,20 @@ import optax
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import check_key, here
+from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.signs import check_signs
 from kfac_tags.optim import recipes
 from kfac_tags.optim.observation import Evaluation, observe_factors
 from kfac_tags.optim.rules import orthogonal
 from kfac_tags.optim.rules.base import Damping, RuleState
 from kfac_tags.optim.settings import Setting, check_setting, value_at
+from kfac_tags.tracer.tracing import naming_non_arrays
 
 
 def scale_by_kfac(
@@ -42,7 +45,7 @@ def scale_by_kfac(
 
         (A + π √damping I)⁻¹ G (B + √damping / π I)⁻¹.
 
-    With `rule="orthogonal"` it becomes the direction of that rule in `Optimizer`, momentum included.
+    With `rule="orthogonal"` it becomes that rule's direction in `Optimizer`, momentum included.
 
     Like optax's `scale_by_*`, it keeps the sign. Frozen parameters get zero updates. So do all if
     the updates or the new factors are not finite, and the state then stays as it was.
@@ -85,7 +88,10 @@ def scale_by_kfac(
     check_key(key)
     analyser, guard = Analyser(loss, Options.of(options)), FormatGuard()
 
+    @lenient
     def init(params: Any) -> RuleState:
+        if rule == "natural":
+            check_signs(analyser, params, example_batch)
         return chosen.init(analyser.for_batch(params, example_batch), key)
 
     def precondition(grads: Leaves, state: Any, params: Any, batch: Any) -> Any:
@@ -108,6 +114,7 @@ def scale_by_kfac(
 
     compiled = jax.jit(devices.automatic(precondition, 2))
 
+    @lenient
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None or "batch" not in extra:
             raise TypeError(
@@ -120,7 +127,8 @@ def scale_by_kfac(
         floats = {
             i: a for i, a in enumerate(leaves) if jnp.issubdtype(jax.typeof(a).dtype, jnp.floating)
         }
-        scaled, state, _ = compiled(floats, state, params, extra["batch"])
+        with naming_non_arrays(params, extra["batch"]):
+            scaled, state, _ = compiled(floats, state, params, extra["batch"])
         guard.trust(state.sums)
         numbered = enumerate(jax.tree.leaves(params))
         return tree.unflatten(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.estimation.analysis import Analysis
@@ -70,6 +71,7 @@ def _bytes(a: Any) -> int:
     return a.size * getattr(a.dtype, "itemsize", 0)
 
 
+@lenient
 def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
     sums = jax.eval_shape(lambda: statistics.empty_state(analysis.layout))
     inverse = jax.eval_shape(statistics.estimate, sums)
@@ -80,7 +82,7 @@ def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
     def step(params: Any, batch: Any, inverse: statistics.Curvature) -> Any:
         forward = Forward(analysis, params, batch)
         direction = statistics.multiply(analysis.layout, inverse, forward.value_and_grad()[2])
-        return direction, measure(forward, jax.random.key(0))
+        return direction, measure(forward, jax.random.key(0)).state()
 
     step_flops, arrays = _count(step, params, batch, inverse, axes=analysis.options.axis_name)
     largest = max(arrays, key=lambda a: (_bytes(a), a.shape, str(a.dtype)))  # ties are stable

@@ -10,6 +10,7 @@ import numpy as np
 
 from kfac_tags._base import devices
 from kfac_tags._base.errors import describe
+from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.estimation.forward import Forward, Leaves
 from kfac_tags.estimation.measure import measure
@@ -68,11 +69,11 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
 
     @devices.compiled
     def evaluate(params: Any, batch: Any) -> Any:
-        forward = Forward(analysis, params, batch)
+        forward = Forward(analysis, params, batch, quiet=True)
         values = forward.run(analysis.graph, forward.params, read=[v for *_, v in sites])[1]
         loss, _, grads = forward.value_and_grad()
         cotangents = [forward.cotangents[use.y] for use in uses]
-        sums = measure(forward, jax.random.key(0))
+        sums = measure(forward, jax.random.key(0)).state()
         return forward.params, [values[v] for *_, v in sites], loss, cotangents, grads, sums
 
     trained, values, loss, cotangents, grads, sums = evaluate(params, batch)
@@ -93,6 +94,7 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
         yield from of_leaves("factor", {block.source.leaves[0]: sums.blocks[block.name]})
 
 
+@lenient
 def find_non_finite(
     loss: LossFunction, params: chex.ArrayTree, batch: chex.ArrayTree, **options: Any
 ) -> NonFinite | None:

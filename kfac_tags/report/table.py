@@ -11,11 +11,11 @@ import jax
 
 from kfac_tags._base.devices import without_shardings
 from kfac_tags._base.errors import FallbackError
+from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block
-from kfac_tags.estimation.analyser import fallback_message
+from kfac_tags.estimation.analyser import Analyser, fallback_message
 from kfac_tags.estimation.analysis import Analysis, analyse
-from kfac_tags.estimation.micro_batches import Split
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.report.costs import Costs, count_costs
@@ -158,6 +158,7 @@ class Report:
     __repr__ = __str__
 
 
+@lenient
 def explain(
     loss: LossFunction, params: chex.ArrayTree, batch: chex.ArrayTree, **options: Any
 ) -> Report:
@@ -179,7 +180,7 @@ def explain(
         [("['b']", '5x5 * 2x2'), ("['w']", '5x5 * 2x2')]
     """
     chosen = Options.of(options)
-    batch = Split(batch, chosen.micro_batch_size, chosen.unsplit).example()
+    batch = Analyser(loss, chosen).first_part(params, batch)
     params, batch = without_shardings((params, batch))
     analysis = analyse(loss, params, batch, chosen)
     if analysis.options.strict and analysis.fallbacks:

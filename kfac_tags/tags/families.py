@@ -18,6 +18,7 @@ class Family(abc.ABC):
 
     event_ndim: ClassVar[int] = 0  # trailing axes of an input that make one value
     needs_targets: ClassVar[bool] = True
+    is_of_difference: ClassVar[bool] = False  # it sees only the first input less the targets
 
     @abc.abstractmethod
     def values(self, inputs: Inputs, targets: Any) -> Array:
@@ -42,10 +43,8 @@ def _entropy(p: Array) -> Array:
 
 def _log_softmax(logits: Array) -> Array:
     """Like `jax.nn.log_softmax`, but a row of `-inf` alone gives `-inf`, with a zero gradient."""
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    shifted = logits - jnp.where(top == -jnp.inf, 0, top)
-    total = jnp.exp(shifted).sum(-1, keepdims=True)
-    return shifted - jnp.log(jnp.where(total == 0, 1, total))
+    empty = (logits == -jnp.inf).all(-1, keepdims=True)
+    return jnp.where(empty, -jnp.inf, jax.nn.log_softmax(jnp.where(empty, 0, logits)))
 
 
 def is_integer(a: Any) -> bool:
@@ -58,6 +57,9 @@ class Softmax(Family):
     """Cross-entropy over the last axis, against integer labels or probabilities."""
 
     event_ndim = 1
+    axes: tuple[int, ...] = (
+        -1,
+    )  # where the classes lay in the user's logits, counted from the end
 
     def values(self, inputs: Inputs, targets: Any) -> Array:
         log_p = _log_softmax(inputs[0])
@@ -119,6 +121,8 @@ _sigmoid_cross_entropy.defjvp(_sigmoid_cross_entropy_jvp, symbolic_zeros=True)
 class SquaredError(Family):
     """The squared difference of each element."""
 
+    is_of_difference = True
+
     def values(self, inputs: Inputs, targets: Any) -> Array:
         return (inputs[0] - targets) ** 2
 
@@ -130,6 +134,7 @@ class SquaredError(Family):
 class Normal(Family):
     """A normal's negative log-likelihood. Without a `variance`, it is the second input."""
 
+    is_of_difference = True
     variance: Any = None
 
     def _variance(self, inputs: Inputs) -> Any:

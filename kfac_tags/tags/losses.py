@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from kfac_tags._base.errors import check_number, here
+from kfac_tags._base.flags import lenient
 from kfac_tags.tags import families
 from kfac_tags.tags.primitives import loss_tag
 
@@ -47,19 +47,17 @@ def _spread(name: str, a: ArrayLike, shape: tuple[int, ...]) -> Array:
         ) from None
 
 
-def _labels(logits: Array, labels: ArrayLike, axis: int = -1) -> Array:
-    """Class numbers [*rows] or probabilities [*rows, class], for logits with a class `axis`."""
-    labels = jnp.asarray(labels)
-    if not -logits.ndim <= axis < logits.ndim:
-        raise ValueError(
-            f"The loss at {here()} got logits of shape {logits.shape}, which have no axis {axis}. "
-            "Pass the axis of the classes."
-        )
-    rows = tuple(int(n) for n in np.delete(logits.shape, axis))
+def _labels(logits: Array, labels: ArrayLike, axes: tuple[int, ...] = (-1,)) -> Array:
+    """Class numbers [*rows] or probabilities [*rows, class], for logits with class `axes`."""
+    labels, rows = jnp.asarray(labels), _rows(logits, axes)
     if labels.shape == logits.shape:
-        return jnp.moveaxis(labels, axis, -1).astype(logits.dtype)
+        return _classes_last(labels, axes).astype(jnp.result_type(logits, labels))
     if labels.shape == rows and families.is_integer(labels):
-        return labels
+        return (
+            labels.astype(jnp.promote_types(labels.dtype, jnp.int32))
+            if labels.itemsize < 4
+            else labels
+        )
     raise ValueError(
         f"The loss at {here()} got {labels.dtype} labels of shape {labels.shape} for logits of "
         f"shape {logits.shape}. Pass integer labels of shape {rows} or probabilities of shape "
@@ -67,18 +65,39 @@ def _labels(logits: Array, labels: ArrayLike, axis: int = -1) -> Array:
     )
 
 
+def _rows(logits: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of `logits` without the class `axes`."""
+    for axis in axes:
+        if not -logits.ndim <= axis < logits.ndim:
+            raise ValueError(
+                f"The loss at {here()} got logits of shape {logits.shape}, which have no axis "
+                f"{axis}. Pass the axis of the classes."
+            )
+    return tuple(int(n) for n in np.delete(logits.shape, axes))
+
+
+def _classes_last(array: Array, axes: tuple[int, ...]) -> Array:
+    moved = jnp.moveaxis(array, axes, range(-len(axes), 0))
+    return lax.collapse(moved, array.ndim - len(axes))
+
+
 def _check_variance(variance: Any) -> None:
     check_number("variance", variance, lambda v: 0 < v < math.inf, "a positive number")
 
 
+@lenient
 def _tagged_values(family: families.Family, inputs: families.Inputs, targets: Array) -> Array:
     roles = ("values", *["input"] * len(inputs), "targets")
     values = family.values(inputs, targets)
     return loss_tag.mark(values, *inputs, targets, family=family, roles=roles, weight=1.0)
 
 
+@lenient
 def softmax_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, axis: int = -1, where: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] | None = -1,
+    where: ArrayLike | None = None,
 ) -> Array:
     """The cross-entropy `-Σ labels · log softmax(logits)` of each row, as a tagged loss.
 
@@ -87,8 +106,9 @@ def softmax_cross_entropy(
     Args:
         logits: unnormalised log-probabilities, which may be `-inf`.
         labels: class numbers, or probabilities shaped like `logits`.
-        axis: that of the classes.
-        where: classes where it is false are left out. A row whose label is left out has no loss.
+        axis: that of the classes, or several. A class number then counts through all of them.
+        where: a mask of the rows, or one that broadcasts to `logits` and leaves out classes. A row
+            that is left out, or whose label is, has no loss.
 
     Returns:
         One value for each row: the shape of `logits` without `axis`.
@@ -99,15 +119,31 @@ def softmax_cross_entropy(
         [1.386 1.386]
     """
     logits = _prediction(logits)
-    labels = _labels(logits, labels, axis)
-    if where is not None:
-        where = jnp.moveaxis(_spread("mask", where, logits.shape), axis, -1)
-    logits = jnp.moveaxis(logits, axis, -1)
-    if where is not None:
-        if labels.ndim < logits.ndim:
-            labels = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
-        logits, labels = jnp.where(where, logits, -jnp.inf), jnp.where(where, labels, 0)
-    return _tagged_values(families.Softmax(), (logits,), labels)
+    axes = tuple(range(logits.ndim) if axis is None else np.atleast_1d(axis).tolist())
+    labels, rows = _labels(logits, labels, axes), _rows(logits, axes)
+    family = families.Softmax(tuple(a % logits.ndim - logits.ndim for a in axes))
+    shape, logits = logits.shape, _classes_last(logits, axes)
+    if where is None:
+        return _tagged_values(family, (logits,), labels)
+
+    if jnp.ndim(where) == len(rows) and all(n in (1, m) for n, m in zip(jnp.shape(where), rows)):
+        # What is left out may hold anything, such as a label of -100.
+        kept = jnp.broadcast_to(where, rows).astype(bool)
+        labels = jnp.where(kept if labels.shape == rows else kept[..., None], labels, 0)
+        values = _tagged_values(family, (jnp.where(kept[..., None], logits, 0),), labels)
+        return jnp.where(kept, values, 0)
+
+    allowed = _classes_last(_spread("mask", where, shape), axes).astype(bool)
+    logits = jnp.where(allowed, logits, -jnp.inf)
+    if labels.shape != rows:
+        return _tagged_values(family, (logits,), jnp.where(allowed, labels, 0))
+    # A label that names no class counts, and so gives NaN.
+    kept = jnp.take_along_axis(allowed, labels[..., None], -1, mode="fill", fill_value=True)
+    kept &= allowed.any(-1, keepdims=True)
+    values = _tagged_values(
+        family, (jnp.where(kept, logits, 0),), jnp.where(kept[..., 0], labels, 0)
+    )
+    return jnp.where(kept[..., 0], values, 0)
 
 
 def sigmoid_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from kfac_tags._base import versions
@@ -21,6 +22,20 @@ def _is_inexact(dtype: Any) -> bool:
 def is_float(var: Var) -> bool:
     """Whether a derivative can pass through `var`."""
     return _is_inexact(var.dtype)
+
+
+def is_complex(var: Var) -> bool:
+    return is_float(var) and jnp.issubdtype(var.dtype, jnp.complexfloating)
+
+
+def is_ref(var: Var) -> bool:
+    """Whether `var` is a mutable array."""
+    return isinstance(var.aval, jax.ref.AbstractRef)
+
+
+def written(node: Node) -> list[Var]:
+    """The refs that `node` may write to. Each depends on all of its operands, as a result does."""
+    return [] if node.name in ("get", "freeze") else list(filter(is_ref, node.inputs))
 
 
 def links(node: Node) -> Iterator[tuple[Var, Var, int]]:
@@ -76,6 +91,9 @@ class Flow:
                 edges += [(a, b) for a in operands(node) for b in node.outputs]
             elif node.name == "cond":
                 edges += [(node.inputs[0], b) for b in node.outputs]
+            for ref in written(node):
+                edges += [(a, ref) for a in node.inputs]
+                edges += [(inner, ref) for outer, inner, _ in links(node) if outer is ref]
             for a, b in edges:
                 if not derivatives or (is_float(a) and is_float(b)):
                     self.after[a].append(b)
@@ -105,7 +123,11 @@ def prune(graph: Graph) -> None:
     """Drops the top-level nodes that neither the outputs nor a loss tag need."""
     needed, kept = set(graph.outputs), []
     for node in reversed(graph.nodes):
-        if needed.intersection(node.outputs) or is_loss_tag(node) or holds(node, is_loss_tag):
+        if (
+            needed.intersection(node.outputs + written(node))
+            or is_loss_tag(node)
+            or holds(node, is_loss_tag)
+        ):
             needed.update(node.inputs)
             kept.append(node)
         elif is_layer_tag(node):

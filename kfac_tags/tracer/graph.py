@@ -77,9 +77,12 @@ class Node:
     @property
     def line(self) -> str:
         """The user's line that made this node."""
-        tracebacks = (source.traceback for source in self.sources if source.traceback)
-        frames = ((f.file_name, f.line_num) for t in tracebacks for f in t.frames)
-        return user_line(frames) or "unknown line"
+        return next(filter(None, map(_line, self.sources)), "unknown line")
+
+
+def _line(source: Any) -> str | None:
+    frames = source.traceback.frames if source.traceback else ()
+    return user_line((frame.file_name, frame.line_num) for frame in frames)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -121,9 +124,13 @@ class Graph:
                 yield from body.walk()
 
 
-def _bind(eqn: core.JaxprEqn, *args: Any) -> Sequence[Any]:
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    place = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+def _bind(eqn: core.JaxprEqn, sources: tuple[Any, ...], *args: Any) -> Sequence[Any]:
+    """Binds `eqn` again, at the user's line and in the scopes of the inlined calls around it."""
+    names = source_info_util.current_name_stack()
+    for source in reversed(sources):
+        names += source.name_stack
+    own = sources[0] if len(sources) == 1 else next(filter(_line, sources), sources[0])
+    place = source_info_util.user_context(own.traceback, name_stack=names)
     with place, eqn.ctx.manager:
         out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return out if eqn.primitive.multiple_results else [out]
@@ -165,8 +172,10 @@ def _append(
         return Var(atom.aval, graph, atom.val) if isinstance(atom, core.Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
-        name, params, inputs = eqn.primitive.name, eqn.params, [read(a) for a in eqn.invars]
-        apply = functools.partial(_bind, eqn)
+        (name, params), inputs = versions.describe_equation(eqn), [read(a) for a in eqn.invars]
+        # The scopes around a body's owner are entered when the owner is bound.
+        inlined = sources[: len(sources) - len(graph.owner.sources)] if graph.owner else sources
+        apply = functools.partial(_bind, eqn, (eqn.source_info, *inlined))
         node = Node(name, params, inputs, [], apply, checkpoints, (eqn.source_info, *sources))
         if name in _CALLS or name in _CHECKPOINTS:
             around = checkpoints
@@ -192,7 +201,8 @@ def subjaxprs(eqn: core.JaxprEqn) -> list[Any]:
     """The jaxprs that an equation calls. For a while loop: the condition, then the body."""
     if eqn.primitive.name == "while":
         return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
-    values = (v for p in eqn.params.values() for v in (p if isinstance(p, tuple) else (p,)))
+    params = versions.describe_equation(eqn)[1]
+    values = (v for p in params.values() for v in (p if isinstance(p, tuple) else (p,)))
     return [v for v in values if isinstance(v, core.Jaxpr | core.ClosedJaxpr)]
 
 

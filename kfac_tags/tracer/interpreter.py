@@ -11,13 +11,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kfac_tags._base import devices, versions
 from kfac_tags.kernels import barriers, convolutions
-from kfac_tags.tracer import chains
-from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag
+from kfac_tags.tracer import chains, effects
+from kfac_tags.tracer.graph import CUSTOM_CALLS, Graph, Node, Var, holds, is_layer_tag
 from kfac_tags.tracer.loops import reversible_while
 
 Values = dict[Var, Any]
@@ -37,6 +38,7 @@ def run(
     hold: Collection[Var] = (),
     reverse: bool = False,
     keep_tags: bool = False,
+    quiet: effects.Snapshot | None = None,
 ) -> tuple[list[Any], Values]:
     """The outputs of `graph`, and the values of the variables in `read`.
 
@@ -44,6 +46,7 @@ def run(
         hold: variables that no derivative may pass through.
         reverse: make while loops fit for reverse mode, at the price of forward mode.
         keep_tags: bind the layer tags again.
+        quiet: leave out the effects, and let refs from outside start with these contents.
     """
     taps, read = taps or {}, list(dict.fromkeys(read))
     inside: dict[Graph, dict[Var, None]] = {}
@@ -52,8 +55,9 @@ def run(
         while scope is not None:
             inside.setdefault(scope, {})[var] = None
             scope = scope.parent
-    interpreter = _Interpreter(inside, set(read), set(hold), reverse, keep_tags)
-    outputs, values = interpreter.graph(graph, args, taps)
+    interpreter = _Interpreter(inside, set(read), set(hold), reverse, keep_tags, quiet is not None)
+    scratch = {} if quiet is None else effects.scratch_refs(graph, args, quiet)
+    outputs, values = interpreter.graph(graph, args, taps, scratch)
     return outputs, dict(zip(interpreter.readings(graph), values))
 
 
@@ -64,13 +68,18 @@ class _Interpreter:
     hold: set[Var]
     reverse: bool
     keep_tags: bool
+    quiet: bool
     stored: set[Var] = dataclasses.field(default_factory=set)
 
     def readings(self, *graphs: Graph) -> list[Var]:
         return [var for g in graphs for var in self.inside.get(g, ()) if var in self.read]
 
     def graph(
-        self, graph: Graph, args: Sequence[Any], taps: Mapping[Var, Any]
+        self,
+        graph: Graph,
+        args: Sequence[Any],
+        taps: Mapping[Var, Any],
+        scratch: Values | None = None,
     ) -> tuple[list[Any], list[Any]]:
         env: Values = {}
         if not self.keep_tags:
@@ -78,6 +87,7 @@ class _Interpreter:
         marked = self.inside.get(graph, ())
         constants = [(v, v.value) for v in marked if v.graph is graph and v.value is not None]
         self._write(env, [*zip(graph.inputs, args, strict=True), *constants], taps)
+        env |= scratch or {}
         last_use: dict[Var, int] = {}
         if any(node.checkpoints for node in graph.nodes):
             last_use = {var: i for i, node in enumerate(graph.nodes) for var in node.inputs}
@@ -128,26 +138,38 @@ class _Interpreter:
             self._nodes(nodes, depth + 1, inner, taps, last_use)
             return _fetch(inner, gives)
 
-        again = jax.checkpoint(region, prevent_cse=checkpoint.prevent_cse, policy=checkpoint.policy)
+        policy = checkpoint.policy and convolutions.with_convolutions(checkpoint.policy)
+        again = jax.checkpoint(region, prevent_cse=checkpoint.prevent_cse, policy=policy)
         env.update(zip(gives, again(*_fetch(env, needs))))
 
     def _node(self, node: Node, env: Values, taps: Mapping[Var, Any]) -> None:
+        if self.quiet and effects.is_message(node):
+            return
         args = _fetch(env, node.inputs)
         if is_layer_tag(node) and not node.outputs:
             if self.keep_tags:
                 (env[node.inputs[0]],) = node.apply(*args)
             return
         if node.name in _RULES and self._must_enter(node):
-            outputs, readings = _RULES[node.name](self, node, args, taps)
+            scopes = (str(source.name_stack) for source in reversed(node.sources))
+            with jax.named_scope("/".join(filter(None, scopes)) or node.name):
+                outputs, readings = _RULES[node.name](self, node, args, taps)
             env.update(zip(self.readings(*node.bodies), readings))
         elif node.name == "conv_general_dilated" and not self.keep_tags:
             outputs = [_convolve(node, *args)]
+        elif node.name in CUSTOM_CALLS:
+            # A user's rule may index a constant with a tracer, which NumPy cannot do.
+            outputs = node.apply(
+                *(jnp.array(a) if isinstance(a, np.ndarray) and a.ndim else a for a in args)
+            )
         else:
             outputs = node.apply(*args)
         self._write(env, zip(node.outputs, outputs), taps)
 
     def _must_enter(self, node: Node) -> bool:
         if any(body in self.inside for body in node.bodies):
+            return True
+        if self.quiet and holds(node, effects.is_message):
             return True
         if self.keep_tags and node.name != "while" and holds(node, is_layer_tag):
             return True
@@ -160,7 +182,7 @@ def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
 
 def _convolve(node: Node, x: Any, w: Any) -> jax.Array:
     flops = convolutions.count_flops(node.params, node.inputs[1].shape, node.outputs[0].shape)
-    return convolutions.convolve(lambda x, w: node.apply(x, w)[0], flops, x, w)
+    return convolutions.convolve(convolutions.Equation(node.apply, node.params), flops, x, w)
 
 
 def _scan(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any]) -> Any:
@@ -194,7 +216,13 @@ def _cond(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any
 
         return call
 
-    return lax.switch(args[0], [branch(body) for body in node.bodies], *args[1:])
+    branches = [branch(body) for body in node.bodies]
+    if platforms := node.params.get("branches_platforms"):
+        named = {
+            name: call for names, call in zip(platforms, branches) for name in names or ["default"]
+        }
+        return lax.platform_dependent(*args[1:], **named)
+    return lax.switch(args[0], branches, *args[1:])
 
 
 def _nothing(shape: tuple[int, ...], like: Any) -> Any:

@@ -1,13 +1,15 @@
 """Tracing a function of pytrees into a graph, once for each shape of its arguments."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 
 from kfac_tags._base.devices import AxisName, axis_names, is_bound
 from kfac_tags._base.errors import here
+from kfac_tags._base.flags import tracing_context
 from kfac_tags.tracer.graph import Graph, build
 
 T = TypeVar("T")
@@ -38,12 +40,29 @@ def signature(args: Any) -> Hashable:
         try:
             types.append(jax.typeof(leaf))
         except TypeError:
+            remedy = (
+                "Convert it with `dict(...)`."
+                if isinstance(leaf, Mapping)
+                else "Close over it instead of passing it; for an equinox model, use "
+                "`eqx.partition(model, eqx.is_array)`."
+            )
+            place = (
+                f"leaf {jax.tree_util.keystr(path[1:])} of an argument" if path[1:] else "argument"
+            )
             raise TypeError(
-                f"The leaf {jax.tree_util.keystr(path[1:])} of an argument at {here()} is a "
-                f"{type(leaf).__name__}, not an array. Close over it instead of passing it; "
-                "for an equinox model, use `eqx.partition(model, eqx.is_array)`."
+                f"The {place} at {here()} is a {type(leaf).__name__}, not an array. {remedy}"
             ) from None
-    return tree, tuple(types)
+    return tree, tuple(types), tracing_context()
+
+
+@contextlib.contextmanager
+def naming_non_arrays(*args: Any) -> Iterator[None]:
+    """Replaces `jit`'s error for a leaf of `args` that is no array by one that names the leaf."""
+    try:
+        yield
+    except TypeError:
+        signature(args)
+        raise
 
 
 class PerShape(Generic[T]):

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
@@ -31,8 +32,9 @@ def test_scores_agree_with_leave_one_out_refits_of_a_ridge_regression():
         top = fitted.top_k(queries, batches, 5, harmful=harmful)
         np.testing.assert_array_equal(top.indices, order[:, :5])
         np.testing.assert_array_equal(top.scores, np.take_along_axis(scores, order[:, :5], 1))
-    doubled = fitted.scores(queries, batches, query_loss=lambda w, b: 2 * loss(w, b))
-    assert_close(doubled, 2 * scores)
+    # A query loss counts as it is written: here with the wrong sign, and without the penalty.
+    negated = lambda w, b: -jnp.mean((b[0] @ w - b[1]) ** 2)
+    assert_close(fitted.scores(queries, batches, query_loss=negated), -scores)
 
 
 @pytest.mark.parametrize("network", [*networks.ALL, networks.packed])
@@ -46,3 +48,39 @@ def test_scores_equal_those_of_explicit_gradients(network):
     expected = grads @ np.linalg.solve(matrix, grads.T) / len(x)
     assert_close(fitted.scores(x, [x]), expected)
     assert_close(fitted.self_influence([x]), np.diag(expected))
+
+
+def explicit_scores(fitted, query_loss, loss, w, batch):
+    def each(f):
+        one = lambda *example: jax.grad(f)(w, [a[None] for a in example]).ravel()
+        return np.asarray(jax.jit(jax.vmap(one))(*batch))
+
+    matrix = np.asarray(fitted.curvature.to_dense()) + 0.1 * np.eye(w.size)
+    return each(query_loss) @ np.linalg.solve(matrix, each(loss).T) / len(batch[0])
+
+
+def test_mean_of_sequences_own_means_and_a_query_loss_of_mixed_signs():
+    mask = np.float64(np.arange(6) < np.array([1, 2, 6, 5])[:, None])
+    w, batch = normal(3, 4), (normal(4, 6, 3), np.arange(24).reshape(4, 6) % 4, mask)
+    parts = [tuple(a[at] for a in batch) for at in (slice(2), slice(2, 4))]
+
+    def loss(w, b):
+        return ((kt.softmax_cross_entropy(b[0] @ w, b[1]) * b[2]).sum(1) / b[2].sum(1)).mean()
+
+    def margin(w, b):
+        return loss(w, b) - loss(w, (b[0], (b[1] + 1) % 4, b[2])) + (b[0] @ w).mean()
+
+    fitted = kt.influence(loss, w, parts, damping=0.1, method="kfac")
+    expected = explicit_scores(fitted, loss, loss, w, batch)
+    assert_close(fitted.scores(batch, parts), expected)
+    assert_close(fitted.self_influence(parts), np.diag(expected))
+    found = fitted.scores(batch, parts, query_loss=margin)
+    assert_close(found, explicit_scores(fitted, margin, loss, w, batch))
+
+
+def test_an_example_whose_loss_is_not_finite_is_reported():
+    w, batch = normal(2, 3), (normal(5, 2), np.array([0, 1, 2, 3, 0]))
+    loss = lambda w, b: kt.softmax_cross_entropy(b[0] @ w, b[1]).mean()
+    with pytest.warns(RuntimeWarning, match=r"1 of the 5 examples, first for \[3\]"):
+        scores = kt.influence(loss, w, [batch], method="kfac").self_influence([batch])
+    np.testing.assert_array_equal(np.isnan(scores), np.arange(5) == 3)

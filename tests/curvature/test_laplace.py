@@ -114,3 +114,14 @@ def test_wide_head_never_holds_its_jacobian():
     compiled = jax.jit(lambda posterior: posterior.predict(linear, x)).lower(posterior).compile()
     jacobian_bytes = 64 * 3000 * (17 * 3000) * 8
     assert compiled.memory_analysis().temp_size_in_bytes < jacobian_bytes / 200
+
+
+def test_probabilities_follow_the_class_axis_and_ignore_a_common_shift():
+    def model(p, x):
+        return (x @ p["w"] + 30 * x @ p["common"]).swapaxes(1, 2)
+
+    params, x = {"w": normal(4, 3), "common": jnp.zeros((4, 1))}, normal(6, 5, 4)
+    loss = lambda p, x: kt.softmax_cross_entropy(model(p, x), jnp.zeros((6, 5), int), 1).mean()
+    posterior = kt.laplace(loss, params, [x], subset="common")
+    assert posterior.predict(model, x).variance.mean() > 100
+    assert_close(posterior.probabilities(model, x), jax.nn.softmax(model(params, x), 1), 1e-5)

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,3 +136,24 @@ def test_large_exact_operator_refuses_and_estimates():
         with pytest.raises(ValueError, match="4,900 parameters"):
             method()
     assert_close(op.estimate_trace(jax.random.key(0), 2), 2 * (x**2).sum() / 70)
+
+
+def test_default_tolerance_is_one_that_coarse_products_can_reach():
+    """The operands keep ten bits, as in a GPU's default products."""
+    coarse = lambda a: jax.lax.reduce_precision(a, 8, 10)
+    w, x = jnp.float32(normal(6, 3)), jnp.float32(normal(32, 6))
+    operator = kt.ggn(lambda w, x: kt.squared_error(coarse(x @ coarse(w)), 0.0).mean(), w, [x])
+    matrix = np.array(x.T @ x / 48)
+    assert_close(operator.solve(w, 0.1), np.linalg.solve(matrix + 0.1 * np.eye(6), w), 0.01)
+    assert_close(operator.top_eigenvalues(1)[0], np.linalg.eigvalsh(matrix)[-1], 0.01)
+
+
+def test_too_many_eigenpairs_and_leaves_that_are_no_arrays_are_refused_at_once():
+    loss = lambda w, b: kt.squared_error(b["x"] @ w, 0.0).mean()
+    w, batch = jnp.zeros((1000, 1000)), {"x": jnp.ones((2, 1000))}
+    with pytest.raises(ValueError, match=r"5,000 largest.*test_operators\.py.*GiB"):
+        kt.ggn(loss, w, [batch]).top_eigenvalues(5000)
+    with pytest.raises(TypeError, match=r"\['name'\].*is a str, not an array"):
+        kt.kfac(loss, w, [batch | {"name": "a"}])
+    with pytest.raises(TypeError, match=r"UserDict, not an array.*dict\("):
+        kt.ggn(loss, w, [collections.UserDict(batch)])

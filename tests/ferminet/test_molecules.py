@@ -64,3 +64,16 @@ def test_charge_and_spin(tmp_path):
 def test_impossible_input_names_its_cause(tmp_path, content, arguments, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path, content, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("columns", "row"),
+    [("species:S:1:mass:R:1:pos:R:3", "H 1.008 {} 0 0"), ("pos:R:3:Z:I:1", "{} 0 0 1")],
+)
+def test_an_extended_file_names_its_columns(columns, row, tmp_path):
+    path = tmp_path / "h2.xyz"
+    path.write_text(f'2\nProperties={columns} pbc="F F F"\n{row.format(0)}\n{row.format(0.74)}\n')
+    assert molecules.read_xyz(path)[1] == (1, (0.74 * molecules.BOHR_PER_ANGSTROM, 0, 0))
+    path.write_text(path.read_text().replace("pos:", "forces:"))
+    with pytest.raises(ValueError, match="pos:R:3"):
+        molecules.read_xyz(path)

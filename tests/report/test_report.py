@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import kfac_tags as kt
+from examples import models, transformer
 from kfac_tags.report import drawing
 from tests.reference import draw, normal
 
@@ -63,3 +64,12 @@ def test_plot_joins_the_layers_in_order(tmp_path):
     }
     report.plot(tmp_path / "graph.png")
     assert (tmp_path / "graph.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plot_of_a_deep_residual_network_has_few_edges():
+    params = models.init_transformer(0, blocks=3, width=8)
+    analysis = kt.explain(transformer.loss, params, jnp.zeros((2, 5), int))._analysis
+    boxes = drawing._boxes(analysis)
+    arrows = drawing.without_shortcuts(list(boxes), drawing.edges(analysis, list(boxes)))
+    assert [lines[0] for _, lines in boxes.values()].count("scale and shift") == 7
+    assert sum(arrows.values()) == 6  # one for each residual connection

@@ -3,6 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 import kfac_tags as kt
@@ -49,6 +51,40 @@ def test_values_and_two_derivatives_equal_the_plain_loss(name):
         jax.jit(lambda z, f=f: (f(z), jax.jacrev(f)(z), jax.hessian(f)(z)))(z) for f in PAIRS[name]
     )
     assert_close(ours, theirs)
+
+
+@given(
+    seed=st.integers(0, 99),
+    axis=st.sampled_from([-1, 0, 1, (1, 2), (2, 0)]),
+    labels=st.sampled_from(["int32", "uint8", "int8", "out of range", "float32", "bfloat16"]),
+    dtype=st.sampled_from(["float32", "bfloat16"]),
+    masked=st.booleans(),
+)
+def test_softmax_cross_entropy_equals_optaxs(seed, axis, labels, dtype, masked):
+    rng = np.random.default_rng(seed)
+    logits = jnp.asarray(rng.normal(size=(3, 3, 100)), dtype)
+    rows = tuple(np.delete(logits.shape, axis))
+    classes, theirs = logits.size // np.prod(rows), optax.softmax_cross_entropy_with_integer_labels
+    if "float" in labels:
+        targets = jax.nn.softmax(rng.normal(size=logits.shape), axis).astype(labels)
+        theirs = optax.softmax_cross_entropy
+    elif labels == "out of range":
+        targets = jnp.asarray(rng.choice([0, -1, classes, -classes - 1], rows), "int32")
+    else:
+        targets = jnp.asarray(rng.integers(min(classes, 100), size=rows), labels)
+    where = jnp.asarray(rng.random(rows) < 0.6) if masked else None
+    found = kt.softmax_cross_entropy(logits, targets, axis, where)
+    expected = theirs(logits, targets.astype("int32") if "int" in labels else targets, axis)
+    expected = jnp.where(where, expected, 0) if masked else expected
+    assert found.dtype == expected.dtype
+    tolerance = 0.05 if "bfloat16" in (dtype, labels) else 1e-5
+    np.testing.assert_allclose(np.float32(found), np.float32(expected), tolerance, tolerance)
+
+
+def test_a_mask_with_one_axis_fewer_leaves_out_rows_as_in_optax():
+    logits, labels, where = normal(4, 4), jnp.arange(4), jnp.array([True, True, False, True])
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, labels, where=where)
+    assert_close(kt.softmax_cross_entropy(logits, labels, where=where), expected)
 
 
 def test_normal_with_a_fixed_variance():

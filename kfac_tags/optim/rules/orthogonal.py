@@ -27,6 +27,7 @@ from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Forward, Leaves
 from kfac_tags.estimation.measure import measure, measure_gradient
+from kfac_tags.estimation.moments import Measurement
 from kfac_tags.estimation.thinning import Thinning
 from kfac_tags.kernels import polar
 from kfac_tags.kernels.stacks import map_stacked
@@ -35,7 +36,7 @@ from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
 from kfac_tags.optim.rules.roles import assign_roles
 from kfac_tags.optim.settings import Due, Setting, is_due, value_at, when
 
-MOMENTUM, DAMPING = 0.75, 0.01
+MOMENTUM, DAMPING = 0.85, 0.01
 ADAM_DECAY, ADAM_EPSILON = 0.95, 1e-8
 ROWS_PER_WIDTH, LEAST_ROWS = 1.0, 512  # that one update of the factors reads, if there are so many
 CURVATURE_PERIOD, ROOT_PERIOD = 4, 32
@@ -98,7 +99,7 @@ class Orthogonal(Rule[OrthogonalState]):
         shards = 1 if batch.devices.mesh is None else batch.devices.count
         thinning = Thinning(ROWS_PER_WIDTH / batch.count, LEAST_ROWS / batch.count, shards)
 
-        def of_part(forward: Forward, key: Array) -> EstimatorState:
+        def of_part(forward: Forward, key: Array) -> Measurement:
             if self.from_gradient and analysis.differentiates_scalar:
                 return measure_gradient(forward, layout, thinning)
             return measure(forward, key, layout)

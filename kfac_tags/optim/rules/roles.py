@@ -8,6 +8,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.graph_matcher.heads import find_heads
@@ -15,6 +16,7 @@ from kfac_tags.graph_matcher.matrices import Matrix
 
 VECTOR_SIZE = 0.3  # of the step of a scale or a shift
 LONGEST_ASPECT = 4  # a hidden block's fan-in counts as at least its outputs divided by this
+THIN_ASPECT, THIN_WIDTH = 16, 1024  # beyond both, the long side of a block keeps its diagonal
 
 
 class Roles(NamedTuple):
@@ -41,11 +43,21 @@ def assign_roles(analysis: Analysis) -> Roles:
         else:
             # An adapter's second half has so few inputs that it would swamp the layer it adapts.
             least = block.source.shape[2] / LONGEST_ASPECT
-            of_blocks[block] = max(block.source.shape[1] - matrix.has_bias, least) ** -0.5
+            of_blocks[_lightened(block)] = (
+                max(block.source.shape[1] - matrix.has_bias, least) ** -0.5
+            )
             covered.update(matrix.covers)
     rest = {i: size for i, size in of_leaves.items() if covered[i] < math.prod(layout.shapes[i])}
     hidden = dataclasses.replace(layout, blocks=tuple(of_blocks), diagonals=tuple(rest))
     return Roles(hidden, of_blocks, rest)
+
+
+def _lightened(block: Block) -> Block:
+    """The root of an adapter's long side would cost more than the steps that it serves."""
+    sizes = block.source.shape[1:]
+    widest = max(THIN_WIDTH + 1, THIN_ASPECT * min(sizes))
+    left, right = (Diagonal if n > widest else form for n, form in zip(sizes, block.forms))
+    return dataclasses.replace(block, forms=(left, right))
 
 
 def _adam_size(matrix: Matrix) -> float:
