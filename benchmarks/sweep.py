@@ -72,6 +72,7 @@ def tune(task_name: str, task: Task, name: str, rates_only: bool) -> None:
     rate = descend(rates, rate, lambda r: result(r, momentum, decay))
     middle, reach = rates.index(rate), LEAST_RATES // 2
     rate = min(rates[middle - reach : middle + reach + 1], key=lambda r: result(r, momentum, decay))
+    rate = descend(rates, rate, lambda r: result(r, momentum, decay))
     if not rates_only:
         descend(DECAYS, decay, lambda d: result(rate, momentum, d))
 

@@ -177,6 +177,15 @@ def test_an_adapter_under_a_frozen_output_layer_is_hidden():
     assert set(hidden_blocks(model, params, normal(5, 4), frozen="head")) == {"down", "up"}
 
 
+@pytest.mark.parametrize("read", [lambda table: table, lambda table: table[jnp.arange(3)]])
+def test_positions_move_like_an_embedding_in_either_spelling(read):
+    model = lambda p, x: kt.squared_error(jnp.tanh(x + read(p["table"])) @ p["head"], 1.0).mean()
+    params, x = draw(table=(3, 4), head=(4, 2)), normal(5, 3, 4)
+    opt = kt.Optimizer(model, rule="orthogonal", learning_rate=RATE)
+    moved = opt.step(params, opt.init(params, x, key=KEY), x)[0]["table"] - params["table"]
+    assert_close(moved, -RATE * jnp.sign(jax.grad(model)(params, x)["table"]), 1e-3)
+
+
 def test_thinned_rows_visit_every_position():
     """Each of the 64 positions has an input of its own, so the factor counts the rows read."""
     x = jnp.tile(jnp.eye(64), (64, 1, 1))

@@ -35,6 +35,10 @@ def assign_roles(analysis: Analysis) -> Roles:
     layout, match, heads = analysis.layout, analysis.match, find_heads(analysis.match)
     of_blocks, of_leaves = {}, dict.fromkeys(analysis.params, VECTOR_SIZE)
     covered: collections.Counter[int] = collections.Counter()
+    for use in match.elementwise:
+        # A table of positions is an embedding, also where it is added whole and not indexed.
+        if use.name == "shift" and sum(n > 1 for n in use.view.inner) > 1:
+            of_leaves |= dict.fromkeys(use.source.leaves, 1.0)
     for leaf in (*match.refused, *match.generic):
         of_leaves[leaf] = min(math.prod(layout.shapes[leaf][:-1]) ** -0.5, VECTOR_SIZE)
     for matrix, block in zip(match.matrices, layout.blocks):
