@@ -97,7 +97,9 @@ def test_last_layer_of_a_classifier():
     precision = 3 * jacobian.T @ (np.diag(p) - np.outer(p, p)) @ jacobian + np.eye(8)
     evidence = 3 * np.log(p[1]) - ((params["v"] ** 2).sum() + np.linalg.slogdet(precision)[1]) / 2
     assert_close(posterior.log_marginal_likelihood(), evidence)
-    variance = np.diag(jacobian @ np.linalg.solve(precision, jacobian.T))
+    # Two independent logits of this variance would give their difference its true one.
+    difference = jacobian[0] - jacobian[1]
+    variance = difference @ np.linalg.solve(precision, difference) / 2
     expected = jax.nn.softmax(hidden @ params["v"] / np.sqrt(1 + np.pi / 8 * variance))
     assert_close(posterior.probabilities(model, x)[0], expected)
     np.testing.assert_array_equal(posterior.sample(jax.random.key(0))["w"], params["w"])

@@ -170,7 +170,8 @@ def test_precision_scopes_and_checkpoint_policies_reach_the_program():
 def test_each_expert_of_a_ragged_product_has_its_exact_block():
     model = lambda p, x: lax.ragged_dot(x, p["w"], jnp.array([2, 0, 3], jnp.int32))
     params, x = draw(w=(3, 4, 2)), normal(6, 4)
-    assert_close(exact(model, params, x, strict=True), true_curvature(model, params, x))
+    plain = lambda p, x: jnp.concatenate([x[:2] @ p["w"][0], x[2:5] @ p["w"][2], 0 * x[5:, :2]])
+    assert_close(exact(model, params, x, strict=True), true_curvature(plain, params, x))
 
 
 def clipped(h):
