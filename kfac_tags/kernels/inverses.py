@@ -20,7 +20,7 @@ from kfac_tags._base.devices import Devices
 from kfac_tags._base.numerics import per_group
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import OPERANDS
-from kfac_tags.kernels.stacks import map_stacked
+from kfac_tags.kernels.stacks import map_stacked, member
 
 _PANEL = 128  # columns that a CPU eliminates at once
 _STACK = 2**21  # the elements of a stack on a CPU, above which sharing a call gains nothing
@@ -181,9 +181,5 @@ def _on_cpu(factors: Sequence[Array], damping: Damping, devices: Devices) -> lis
         )
         inverse = per_group(inverse[: len(sizes)], gain)
         for i, at in zip(members, places_of(chosen)):
-            # With its offset hidden from the compiler, one kernel serves all slices of a shape.
-            offset, zero = lax.optimization_barrier(np.int32(at.start)), np.int32(0)
-            results[i] = lax.dynamic_slice(
-                inverse, (offset, zero, zero), factors[i].shape, allow_negative_indices=False
-            )
+            results[i] = member(inverse, at.start, factors[i].shape)
     return [results[i] for i in range(len(factors))]

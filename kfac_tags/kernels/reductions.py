@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags.kernels.barriers import stored
+from kfac_tags.kernels.products import widened
 
 OPERANDS = 32  # in one concatenation; the time to compile it grows with their square
+_SMALL = 4096  # elements of a leaf such as a bias
 
 
 def joined(vectors: Sequence[Array]) -> Array:
@@ -29,5 +31,9 @@ def total(arrays: Iterable[Any]) -> Array:
 
 def dot(a: Mapping[int, Array], b: Mapping[int, Array]) -> Array:
     """The inner product over the leaves of `a`, in at least float32."""
-    terms = (jnp.promote_types(a[i].dtype, jnp.float32).type(1) * a[i] * b[i] for i in a)
-    return total(term.sum() for term in terms)
+    small = [i for i in sorted(a) if a[i].size <= _SMALL]
+    pairs = [(a[i], b[i]) for i in a if a[i].size > _SMALL]
+    if small:
+        # All products with one vector share this concatenation, and need no kernel for each leaf.
+        pairs.append((joined([a[i].ravel() for i in small]), joined([b[i].ravel() for i in small])))
+    return total((widened(left) * right).sum() for left, right in pairs)

@@ -1,11 +1,13 @@
 """One batched call for all the blocks that have the same shape."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kfac_tags._base.devices import ONE, Devices
 from kfac_tags.kernels.reductions import joined
@@ -28,8 +30,20 @@ def map_stacked(
         if idle := -edges[-1] % devices.count:
             stacks = [jnp.concatenate([a, jnp.repeat(a[:1], idle, 0)]) for a in stacks]
         found = devices.divide(function, *stacks)
-        results.update({i: found[a:b] for i, (a, b) in zip(members, itertools.pairwise(edges))})
+        for i, start in zip(members, edges):
+            results[i] = member(found, start, (len(blocks[i][0]), *found.shape[1:]))
     return [results[i] for i in range(len(blocks))]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def member(stack: Array, start: int, shape: tuple[int, ...]) -> Array:
+    """The part of `stack` that has `shape`, from its group `start` on.
+
+    With the offset hidden from a CPU's compiler, one kernel serves all parts of a shape.
+    """
+    offset = lax.platform_dependent(start, cpu=lax.optimization_barrier, default=lambda a: a)
+    corner = [offset, *[jnp.zeros_like(offset)] * (stack.ndim - 1)]
+    return lax.dynamic_slice(stack, corner, shape, allow_negative_indices=False)
 
 
 def _stacks(blocks: Sequence[Operands], most_elements: int) -> Iterator[list[int]]:

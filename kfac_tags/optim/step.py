@@ -48,7 +48,9 @@ def take_step(objective: Objective, rule: Rule, settings: Settings, old: Optimiz
     refresh = rule.due(count, settings.damping is None and tuning.needs_inverses(old.tuning, count))
     tune = step_size.due(settings, old.tuning, count)
     step = functools.partial(_step, objective, rule, settings, old)
-    if not rule.separates_idle_steps:
+    # A step that tunes itself is never idle on a full batch, and a second program would take half
+    # as long again to compile.
+    if settings.tunes or not rule.separates_idle_steps:
         return step(refresh, tune)
 
     # Most steps have no periodic work. In a branch of their own, they need not keep the
