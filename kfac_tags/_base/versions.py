@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
 
@@ -38,4 +37,5 @@ def fusion_barrier(array: jax.Array) -> jax.Array:
     if jax.__version_info__ >= (0, 12):
         return jax.lax.optimization_barrier(array)
     # Before, barriers were gone when kernels were formed. But no kernel repeats a division.
-    return array / jax.lax.optimization_barrier(np.ones((), array.dtype))
+    # The divisor has the full shape, or XLA would multiply by its reciprocal.
+    return array / jax.lax.optimization_barrier(jax.lax.full_like(array, 1))
