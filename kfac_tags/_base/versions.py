@@ -21,7 +21,10 @@ def describe_equation(eqn: core.JaxprEqn) -> tuple[str, dict[str, Any]]:
     """
     inner = eqn.params.get("_prim")
     name = {"RematTraced": "checkpoint", "CheckpointName": "name"}.get(type(inner).__name__)
-    return (name, inner.params) if inner and name else (eqn.primitive.name, eqn.params)
+    if not (inner and name):
+        return eqn.primitive.name, eqn.params
+    # In JAX 0.10 such a checkpoint has no `prevent_cse`.
+    return name, {"prevent_cse": True, **inner.params} if name == "checkpoint" else inner.params
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
