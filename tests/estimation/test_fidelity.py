@@ -60,6 +60,9 @@ ACTIVATIONS = {
     "select": lambda h: jnp.where(h > 0, h, stop(h)),
 }
 PROGRAMS = st.tuples(*(st.sampled_from(sorted(each)) for each in (WEIGHTS, PRODUCTS, ACTIVATIONS)))
+if jax.__version_info__ < (0, 12):
+    # There `jax.grad` itself fails on a function that writes a constant to a ref.
+    PROGRAMS = PROGRAMS.filter(lambda names: (names[0], names[2]) != ("integer", "ref"))
 
 
 def program(names):
