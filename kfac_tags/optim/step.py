@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -47,17 +46,16 @@ def take_step(objective: Objective, rule: Rule, settings: Settings, old: Optimiz
     count = old.preconditioner.steps
     refresh = rule.due(count, settings.damping is None and tuning.needs_inverses(old.tuning, count))
     tune = step_size.due(settings, old.tuning, count)
-    step = functools.partial(_step, objective, rule, settings, old)
+    step = functools.partial(_step, objective, rule, settings, old, tune)
     # A step that tunes itself is never idle on a full batch, and a second program would take half
     # as long again to compile.
     if settings.tunes or not rule.separates_idle_steps:
-        return step(refresh, tune)
+        return step(refresh)
 
     # Most steps have no periodic work. In a branch of their own, they need not keep the
     # activations to the end, and take little longer than a gradient.
-    every = (*refresh, *tune)
-    busy = any(due is True for due in every) or functools.reduce(operator.or_, every)
-    return when(busy, lambda: step(refresh, tune), lambda: step(RefreshDue(), TuningDue()))
+    busy = any(due is True for due in refresh) or refresh.factors | refresh.inverses
+    return when(busy, lambda: step(refresh), lambda: step(RefreshDue()))
 
 
 def _step(
@@ -65,8 +63,8 @@ def _step(
     rule: Rule,
     settings: Settings,
     old: OptimizerState,
-    refresh: RefreshDue,
     tune: TuningDue,
+    refresh: RefreshDue,
 ) -> Outcome:
     objective = dataclasses.replace(objective, batch=objective.batch.keeping())
     layout = objective.batch.analysis.layout
