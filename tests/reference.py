@@ -19,12 +19,13 @@ def normal(*shape, seed=1):
 
 
 def assert_close(actual, expected, tolerance=1e-9):
-    """Equal pytrees, relative to the largest expected element."""
+    """Equal pytrees: each leaf relative to its own largest expected element."""
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    scale = max(float(np.abs(leaf).max(initial=0)) for leaf in jax.tree.leaves(expected))
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=False)
+    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
+        name, allowed = jax.tree_util.keystr(path), tolerance * float(np.abs(b).max(initial=0))
+        assert np.shape(a) == np.shape(b), name
+        is_counted = np.asarray(a).dtype.kind in "biu" and np.asarray(b).dtype.kind in "biu"
+        np.testing.assert_allclose(a, b, 0, 0 if is_counted else allowed, False, name)
 
 
 def gauss_newton(model, outer, params):

@@ -16,18 +16,21 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
 import kfac_tags as kt
 from examples import race
 from examples.checkpoints import Checkpoints
-from tests import checkpointed
+from tests import checkpointed, released
 from tests.checkpointed import advance, restore, save, start
 from tests.reference import assert_close, draw, normal
 
 ROOT = pathlib.Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 RELEASED = json.loads((FORMAT_1 / "results.json").read_text())
+KINDS = ROOT / "tests" / "fixtures" / "format_1_kinds"
+OF_KINDS = json.loads((KINDS / "results.json").read_text())
 
 
 @functools.cache
@@ -60,6 +63,21 @@ def test_format_1_curvature_gives_what_it_gave_when_it_was_released():
     like = jax.tree.map(jax.numpy.zeros_like, checkpointed.curvatures())
     for name, found in checkpointed.results(restore(FORMAT_1 / "curvature", like)).items():
         assert_close(found, np.array(RELEASED[name]), 1e-4)
+
+
+@pytest.mark.parametrize("name", released.RUNS)
+def test_format_1_state_of_each_rule_resumes_as_it_did_when_it_was_released(name):
+    opt = kt.Optimizer(released.loss, **released.RUNS[name])
+    params, state = restore(KINDS / name, released.start(opt))
+    before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
+    assert_close(after - before, np.array(OF_KINDS[name]) - before, 3e-3)
+
+
+@pytest.mark.parametrize("name", released.CURVATURES)
+def test_format_1_curvature_of_each_kind_gives_what_it_gave_when_it_was_released(name):
+    fit, use = released.CURVATURES[name]
+    found = use(restore(KINDS / name, jax.tree.map(jax.numpy.zeros_like, fit())))
+    assert_close(found, {key: np.array(a) for key, a in OF_KINDS[name].items()}, 1e-4)
 
 
 def test_blocks_are_keyed_by_path_and_not_by_order():
