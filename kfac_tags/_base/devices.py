@@ -1,20 +1,21 @@
-"""Working on many devices: under `jit` with a mesh, or inside `shard_map` and `pmap`."""
+"""The devices that share a step: inside `shard_map` and `pmap`, or under `jit` with a mesh."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import here
 
 AxisName = Hashable | tuple[Hashable, ...] | None
-_LEAST_SHARDED = 1024  # elements; a smaller array is not worth an exchange
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -61,127 +62,6 @@ def check_shared(what: str, tree: Any, axes: Iterable[Hashable]) -> None:
         )
 
 
-def _has_sharding(a: Any) -> bool:
-    return isinstance(a, Array | jax.ShapeDtypeStruct)
-
-
-def mesh_of(tree: Any) -> Any:
-    """The mesh that the compiler spreads some leaf of `tree` over, or None."""
-    meshes = (jax.typeof(a).sharding.mesh for a in jax.tree.leaves(tree) if _has_sharding(a))
-    return next((mesh for mesh in meshes if not mesh.empty and not mesh.manual_axes), None)
-
-
-def shape_of(a: Any) -> jax.ShapeDtypeStruct:
-    """The type of an array or an abstract value, without its sharding."""
-    return jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type)
-
-
-def without_shardings(tree: Any) -> Any:
-    """`tree`, with only the shape of each leaf whose type names its sharding."""
-
-    def plain(a: Any) -> Any:
-        named = _has_sharding(a) and jax.typeof(a).sharding.mesh.explicit_axes
-        return shape_of(a) if named else a
-
-    return jax.tree.map(plain, tree)
-
-
-def automatic(function: Callable[..., tuple[Any, ...]], kept: int) -> Callable[..., Any]:
-    """`function` with the compiler choosing the shardings, also on explicit mesh axes.
-
-    It returns a tuple. The first `kept` results are sharded like the first arguments, and one more
-    is replicated.
-    """
-
-    @functools.wraps(function)
-    def wrapped(*args: Any) -> Any:
-        mesh = mesh_of(args)
-        if mesh is None or not mesh.explicit_axes:
-            return function(*args)
-        specs = jax.tree.map(lambda a: jax.typeof(a).sharding.spec, args[:kept])
-        with jax.sharding.use_abstract_mesh(mesh):
-            out = (*specs, PartitionSpec())
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
-                *args
-            )
-
-    return wrapped
-
-
-def compiled(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
-    """`jax.jit(function, static_argnums=static)`, with the compiler choosing the shardings."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Any) -> Any:
-        def of_arrays(arrays: dict[int, Any]) -> tuple[Any]:
-            return (function(*(arrays.get(i, a) for i, a in enumerate(args))),)
-
-        return automatic(of_arrays, 0)({i: a for i, a in enumerate(args) if i not in static})[0]
-
-    return jax.jit(wrapped, static_argnums=static)
-
-
-def spread_over(mesh: Any, a: Any) -> NamedSharding:
-    """Gives each axis of `mesh` to the first axis of `a` that it divides. Small arrays get none."""
-    left, names = list(a.shape), [list[Hashable]() for _ in a.shape]
-    for name, size in mesh.shape.items() if a.size >= _LEAST_SHARDED else ():
-        if (axis := next((i for i, n in enumerate(left) if n % size == 0), None)) is not None:
-            left[axis] //= size
-            names[axis].append(name)
-    return NamedSharding(mesh, PartitionSpec(*map(tuple, names) if any(names) else ()))
-
-
-def by_groups(rows: Array) -> Array:
-    """`rows` [row, group, n], with whole groups on each device of a mesh if that sends less.
-
-    Otherwise each device sums its own rows into a copy of the factors of all groups.
-    """
-    mesh, (count, groups, n) = mesh_of(rows), rows.shape
-    if mesh is None or mesh.explicit_axes or groups % mesh.size or count > n * mesh.size:
-        return rows
-    spec = PartitionSpec(None, mesh.axis_names)
-    return lax.with_sharding_constraint(rows, NamedSharding(mesh, spec))
-
-
-def placement(state: Callable[[], Any], beside: Any, axis_name: AxisName = None) -> Any:
-    """The sharding of each array of `state()`, if a leaf of `beside` lies on a mesh, or None.
-
-    A state that is meant for the `shard_map` of an `axis_name` is the same on all devices.
-    """
-    found = next(filter(None, map(sharding_of, jax.tree.leaves(beside))), None)
-    mesh = found.mesh if found else mesh_of(beside)
-    # Inside `jit`, only `jax.set_mesh` tells which devices a mesh has.
-    if mesh is None or (
-        isinstance(mesh, AbstractMesh) and mesh != jax.sharding.get_abstract_mesh()
-    ):
-        return None
-    whole = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(
-        lambda a: spread_over(mesh, a) if axis_name is None else whole, jax.eval_shape(state)
-    )
-
-
-def made_on(shardings: Any, state: Callable[..., Any], *args: Any) -> Any:
-    """`state(*args)`, of which no device ever holds more than `shardings` give it."""
-    made = jax.jit(state, out_shardings=shardings)(*args)
-
-    def typed(a: Array, sharding: Any) -> Array:
-        # Inside the user's `jit`, `out_shardings` do not reach the types.
-        if isinstance(a, jax.core.Tracer) and sharding and sharding.mesh.are_all_axes_explicit:
-            return jax.sharding.reshard(a, sharding)
-        return a
-
-    return made if shardings is None else jax.tree.map(typed, made, shardings)
-
-
-def sharding_of(a: Any) -> NamedSharding | None:
-    """That of `a` on a mesh, if it is known."""
-    if isinstance(a, jax.core.Tracer):
-        return jax.typeof(a).sharding if jax.typeof(a).sharding.mesh.are_all_axes_explicit else None
-    sharding = getattr(a, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
-
-
 @dataclasses.dataclass(frozen=True)
 class Devices:
     """The devices that share a step: those of the named `axes`, or else those of a `mesh`."""
@@ -207,7 +87,7 @@ class Devices:
                 "must add up their results. Pass that name as `axis_name`."
             )
         check_shared("A parameter", params, axes)
-        return cls(axes, None if axes else mesh_of((params, batch)))
+        return cls(axes, None if axes else meshes.mesh_of((params, batch)))
 
     @property
     def count(self) -> int:
@@ -230,40 +110,73 @@ class Devices:
         return lax.all_gather(self.local(rows), self.axes, tiled=True)
 
     def replicate(self, tree: Any) -> Any:
-        if self.mesh is None:
-            return tree
-        return lax.with_sharding_constraint(tree, NamedSharding(self.mesh, PartitionSpec()))
+        return tree if self.mesh is None else meshes.replicate(self.mesh, tree)
 
-    def place(self, a: Array, like: NamedSharding | None) -> Array:
-        """`a` with the sharding `like` if that is one of this mesh, and else replicated."""
-        if self.mesh is None or like is None or like.mesh.shape != self.mesh.shape:
-            return self.replicate(a)
-        return lax.with_sharding_constraint(a, NamedSharding(self.mesh, like.spec))
-
-    def shard(self, tree: Any) -> Any:
+    def spread(self, tree: Any) -> Any:
         """`tree`, of which each device of a mesh holds as small a part as its shapes allow."""
-        if self.mesh is None:
-            return tree
-        specs = jax.tree.map(functools.partial(spread_over, self.mesh), tree)
-        return lax.with_sharding_constraint(tree, specs)
+        return tree if self.mesh is None else meshes.spread(self.mesh, tree)
 
-    def divide(self, function: Callable[..., Array], *stacks: Array) -> Array:
+    def by_rows(self, a: Array) -> Array:
+        """`a`, with its leading axis divided over as many axes of a mesh as it allows."""
+        return a if self.mesh is None else meshes.by_rows(self.mesh, a)
+
+    def divide(self, function: Callable[..., Any], *stacks: Array) -> Any:
         """`function(*stacks)`, where each device takes an equal part of the leading axis."""
         if self.count == 1:
             return function(*stacks)
         if self.mesh is not None:
-            spec = PartitionSpec(self.mesh.axis_names)
-            spread = jax.shard_map(function, mesh=self.mesh, in_specs=spec, out_specs=spec)
-            return spread(*stacks)
-        mine = function(*(a.reshape(self.count, -1, *a.shape[1:])[self.index] for a in stacks))
-        kind = "invarying" if varying(jax.typeof(mine)) else "varying"
-        return lax.all_gather(mine, self.axes, tiled=True, to=kind)
+            return meshes.on_each(self.mesh, function, PartitionSpec(self.mesh.axis_names), stacks)
+
+        def joined(mine: Array) -> Array:
+            kind = "invarying" if varying(jax.typeof(mine)) else "varying"
+            return lax.all_gather(mine, self.axes, tiled=True, to=kind)
+
+        parts = (a.reshape(self.count, -1, *a.shape[1:])[self.index] for a in stacks)
+        return jax.tree.map(joined, function(*parts))
+
+    def deal(self, function: Callable[..., Any], jobs: Sequence[Sequence[Array]]) -> list[Any]:
+        """`function(*stacks)` for each of `jobs`, whose stacks are too short to be divided.
+
+        Each matrix goes to the device with the least work so far, so the devices work on different
+        shapes at the same time.
+        """
+        if self.mesh is not None:
+            named = functools.partial(Devices(self.mesh.axis_names).deal, function)
+            return meshes.on_each(self.mesh, named, PartitionSpec(), (jobs,))
+        places = _dealt([stacks[0].shape for stacks in jobs], self.count)
+        hands, hand_of = np.unique(places >= 0, axis=0, return_inverse=True)
+        mine = jnp.asarray(np.maximum(places, 0))[self.index]
+        own = [[lax.dynamic_slice_in_dim(a, at, 1) for a in job] for job, at in zip(jobs, mine)]
+        compute = jax.jit(function)
+        idle = [jax.tree.map(jnp.zeros_like, jax.eval_shape(compute, *job)) for job in own]
+
+        def play(hand: np.ndarray) -> list[Any]:
+            return self.local(
+                [compute(*job) if held else a for held, job, a in zip(hand, own, idle)]
+            )
+
+        def in_place(count: int, at: Array, a: Array) -> Array:
+            return jnp.where((jnp.arange(count) == at).reshape(-1, *[1] * (a.ndim - 1)), a, 0)
+
+        branches = [functools.partial(play, hand) for hand in hands]
+        found = lax.switch(jnp.asarray(hand_of.ravel())[self.index], branches)
+        return self.sum(
+            [
+                jax.tree.map(functools.partial(in_place, len(job[0]), at), result)
+                for job, at, result in zip(jobs, mine, found)
+            ]
+        )
+
+
+def _dealt(shapes: Sequence[tuple[int, ...]], count: int) -> np.ndarray:
+    """[device, job]: the matrix of each stack that each of `count` devices takes, or -1."""
+    places, work = np.full((count, len(shapes)), -1), np.zeros(count)
+    costs = [math.prod(shape[1:]) * min(shape[1:]) for shape in shapes]
+    for job in np.argsort(costs)[::-1]:
+        takers = np.argsort(work, kind="stable")[: shapes[job][0]]
+        places[takers, job] = np.arange(len(takers))
+        work[takers] += costs[job]
+    return places
 
 
 ONE = Devices()
-_replicated = compiled(lambda tree: Devices(mesh=mesh_of(tree)).replicate(tree))
-
-
-def gathered(tree: Any) -> Any:
-    """`tree`, whole on each device of its mesh, so that every process can read it."""
-    return tree if mesh_of(tree) is None else _replicated(tree)

@@ -70,10 +70,6 @@ class Factor(abc.ABC):
         """The eigenvalues [group, n], and the eigenvectors as columns."""
 
     @abc.abstractmethod
-    def with_eigenvalues(self, values: Array) -> Array:
-        """The stored factor that has these eigenvectors, and the eigenvalues `values`."""
-
-    @abc.abstractmethod
     def from_left(self, array: Array) -> Array:
         """`self @ array`, for an array [group, n, m]."""
 
@@ -84,6 +80,21 @@ class Factor(abc.ABC):
     @abc.abstractmethod
     def rotate(self, rows: Array) -> Array:
         """`rows` [..., group, n] in the basis of these eigenvectors."""
+
+    def pieces(self) -> list[Array]:
+        """The dense blocks on the diagonal, as stored dense factors of one width each."""
+        return [self.array] if self.array.ndim == 3 else []
+
+    def joined(self, pieces: Sequence[Array]) -> Array:
+        """The stored factor of this form that has these `pieces`."""
+        return pieces[0]
+
+    def identity(self) -> Array:
+        """The identity, stored in this form."""
+        if self.array.ndim == 2:
+            return jnp.ones_like(self.array)
+        rows, columns = (lax.broadcasted_iota(jnp.int32, self.array.shape, i) for i in (1, 2))
+        return (rows % self.array.shape[2] == columns).astype(self.array.dtype)
 
     def trace(self) -> Array:
         """The trace of each group."""
@@ -128,9 +139,6 @@ class Dense(Factor):
     def eigen(self) -> tuple[Array, "Dense"]:
         values, vectors = spectra.eigh(self.array)
         return jnp.maximum(values, 0), Dense(vectors)
-
-    def with_eigenvalues(self, values: Array) -> Array:
-        return products.matmul(self.array * values[:, None], self.array.mT)
 
     def from_left(self, array: Array) -> Array:
         return products.matmul(self.array, array)
@@ -177,9 +185,6 @@ class Diagonal(Factor):
 
     def eigen(self) -> tuple[Array, "Diagonal"]:
         return self.array, Diagonal(jnp.ones_like(self.array))
-
-    def with_eigenvalues(self, values: Array) -> Array:
-        return values
 
     def from_left(self, array: Array) -> Array:
         return self.array[:, :, None] * array
@@ -236,15 +241,13 @@ class BlockDiagonal(Factor):
         """[group, block, width, width]."""
         return self.form.split(self.array, 1)
 
-    def _pieces(self) -> list[Array]:
-        """The blocks as stored dense factors: all those of full width, and any narrower one."""
+    def pieces(self) -> list[Array]:
         _, n, width = self.array.shape
         rest = n % width
         whole = self.array[:, : n - rest].reshape(-1, width, width)
         return [whole, self.array[:, n - rest :, :rest]] if rest else [whole]
 
-    def _joined(self, pieces: Sequence[Array]) -> Array:
-        """The inverse of `_pieces`."""
+    def joined(self, pieces: Sequence[Array]) -> Array:
         groups, _, width = self.array.shape
         rows = [jnp.pad(a, [(0, 0), (0, 0), (0, width - a.shape[2])]) for a in pieces]
         return jnp.concatenate([a.reshape(groups, -1, width) for a in rows], 1)
@@ -256,7 +259,7 @@ class BlockDiagonal(Factor):
     @staticmethod
     def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
         factors = list(map(BlockDiagonal, arrays))
-        pieces = [factor._pieces() for factor in factors]
+        pieces = [factor.pieces() for factor in factors]
         places = [
             np.repeat(np.r_[at], len(piece) // len(array))
             for array, at, own in zip(arrays, inverses.places_of(arrays), pieces)
@@ -264,22 +267,17 @@ class BlockDiagonal(Factor):
         ]
         every = [piece for own in pieces for piece in own]
         found = iter(Dense.invert(every, damping.take(np.concatenate(places)), devices))
-        return [f._joined([next(found) for _ in own]) for f, own in zip(factors, pieces)]
+        return [f.joined([next(found) for _ in own]) for f, own in zip(factors, pieces)]
 
     def diagonal(self) -> Array:
-        return self._of_rows([Dense(piece).diagonal() for piece in self._pieces()])
+        return self._of_rows([Dense(piece).diagonal() for piece in self.pieces()])
 
     def transposed(self) -> "BlockDiagonal":
-        return BlockDiagonal(self._joined([piece.mT for piece in self._pieces()]))
+        return BlockDiagonal(self.joined([piece.mT for piece in self.pieces()]))
 
     def eigen(self) -> tuple[Array, "BlockDiagonal"]:
-        values, vectors = zip(*(Dense(piece).eigen() for piece in self._pieces()))
-        return self._of_rows(values), BlockDiagonal(self._joined([v.array for v in vectors]))
-
-    def with_eigenvalues(self, values: Array) -> Array:
-        blocks, (groups, n, width) = self._padded, self.array.shape
-        scaled = blocks * self.form.split(values, 1)[:, :, None]
-        return products.matmul(scaled, blocks.mT).reshape(groups, -1, width)[:, :n]
+        values, vectors = zip(*(Dense(piece).eigen() for piece in self.pieces()))
+        return self._of_rows(values), BlockDiagonal(self.joined([v.array for v in vectors]))
 
     def from_left(self, array: Array) -> Array:
         groups, n, m = array.shape

@@ -14,6 +14,8 @@ from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
+Leaves = dict[int, Array]  # the trained leaves, by number
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:

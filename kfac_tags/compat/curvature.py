@@ -12,13 +12,14 @@ from jax import Array
 
 from kfac_tags._base.errors import FallbackWarning, describe, here, warn
 from kfac_tags.blocks.formats import FormatGuard
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.compat.arguments import MODES, Arguments
 from kfac_tags.estimation import probes
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.losses import pruned
 from kfac_tags.estimation.measure import measure
 from kfac_tags.estimation.moments import Measurement
@@ -114,8 +115,8 @@ class Curvature:
             return {}, _stored(state._replace(sums=observed.sums)), observed.healthy
         damping = damping.astype(layout.dtype)
         dampings = Damping(damping, dict.fromkeys(layout.weights, damping))
-        state = rule.refresh(state, observed, dampings, due)
-        return rule.apply(state, observed, gradient)[0], _stored(state), observed.healthy
+        direction, state = rule.update(state, observed, gradient, dampings, due)
+        return direction, _stored(state), observed.healthy
 
     def _restored(self, stored: Stored, analysis: Analysis) -> PreconditionerState:
         fresh = jax.eval_shape(lambda: self._fresh(analysis))

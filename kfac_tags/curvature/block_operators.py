@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import devices, meshes
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Kronecker
@@ -32,14 +32,14 @@ def _is_concrete(tree: Any) -> bool:
     return not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(tree))
 
 
-@devices.compiled
+@meshes.compiled
 def decompose(curvature: Curvature) -> Spectrum:
     spectrum = Spectrum({}, dict(curvature.diagonals))
     for name, pair in curvature.blocks.items():
         (a, left), (b, right) = (factor.eigen() for factor in Kronecker.of(pair))
         spectrum.bases[name] = left.array, right.array
         spectrum.values[name] = a[:, :, None] * b[:, None]
-    return devices.Devices(mesh=devices.mesh_of(curvature)).shard(spectrum)
+    return devices.Devices(mesh=meshes.mesh_of(curvature)).spread(spectrum)
 
 
 def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:
@@ -50,7 +50,7 @@ def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict
     return layout.apply(leaves, to_block, lambda i, a: a * spectrum.values[layout.names[i]])
 
 
-@functools.partial(devices.compiled, static=(0, 1))
+@functools.partial(meshes.compiled, static=(0, 1))
 def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict[int, Array]:
     return product(layout, *arrays)
 
@@ -80,7 +80,7 @@ class BlockOperator(Operator):
         return layout.tree.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
 
     def _tree(self, trained: dict[int, Array], other: Callable[[int], Array]) -> Any:
-        leaves, trained = range(len(self.layout.shapes)), devices.gathered(trained)
+        leaves, trained = range(len(self.layout.shapes)), meshes.gathered(trained)
         return self.layout.tree.unflatten(
             [trained[i] if i in trained else other(i) for i in leaves]
         )

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import check_number, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
 from kfac_tags.curvature.operators import Operator
@@ -77,9 +78,7 @@ class Estimator:
         """The state before any batch. `batch` only gives shapes."""
         layout = self._analyser.for_batch(params, batch).layout
         check_signs(self._analyser, params, batch)
-        empty = functools.partial(statistics.empty_state, layout)
-        placed = devices.placement(empty, (params, batch), self._analyser.options.axis_name)
-        return devices.made_on(placed, empty)
+        return made_beside(params, layout, functools.partial(statistics.empty_state, layout))
 
     def update(
         self,
@@ -98,7 +97,7 @@ class Estimator:
 
     def _traced_update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         self._analyser.expect(params, batch)
-        return devices.automatic(self._update, 1)(state, params, batch, key)
+        return meshes.automatic(self._update, 1)(state, params, batch, key)
 
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         split = SplitBatch(self._analyser, params, batch)
@@ -107,7 +106,7 @@ class Estimator:
             lambda forward, part: measure(forward, jax.random.fold_in(key, part))
         )
         state = statistics.accumulate(state, new, self._decay, formats.is_usable(state))
-        return split.devices.shard(state), None
+        return state, None
 
     def operator(self, state: EstimatorState) -> Operator:
         """The current estimate, as a matrix over the parameters."""
@@ -124,7 +123,7 @@ class Estimator:
         return KroneckerOperator(layout, *_estimate(state))
 
 
-@devices.compiled
+@meshes.compiled
 def _estimate(state: EstimatorState) -> tuple[Array, statistics.Curvature]:
     number = jnp.where(formats.is_usable(state), statistics.FORMAT, state.format)
     return number, statistics.estimate(state)

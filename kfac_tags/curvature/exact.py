@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient, lenient_methods
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.curvature import krylov, streams
 from kfac_tags.curvature.operators import Operator, check_damping
 from kfac_tags.estimation import by_example, centring, probes
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.batches import Index, SplitBatch, Totals
-from kfac_tags.estimation.forward import Forward, Leaves, coloured, weighted, whitened
+from kfac_tags.estimation.forward import Forward, coloured, weighted, whitened
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.signs import check_signs
 from kfac_tags.estimation.splitting import SUM, Weight
@@ -52,7 +53,7 @@ class _Products:
 
     def __init__(self, name: str, product: Product, analyser: Analyser, progress: bool) -> None:
         self.name, self._product, self._analyser, self.progress = name, product, analyser, progress
-        self._compiled = devices.compiled(self._of_batch)
+        self._compiled = meshes.compiled(self._of_batch)
 
     def of_batch(self, params: Any, batch: Any, vectors: Leaves) -> streams.Weighted:
         """A batch's products with a stack of `vectors`, and the mean scores to take out of them."""
@@ -116,7 +117,7 @@ def _hessian_of(
     return jax.vmap(product)(vectors)
 
 
-@devices.compiled
+@meshes.compiled
 def _images(found: streams.Weighted, vectors: Leaves) -> Leaves:
     """The products of all batches as one."""
     (images, scores), (once, batches) = found.mean(), found.sums

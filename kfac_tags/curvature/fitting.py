@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import check_choice, check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
@@ -115,7 +115,7 @@ class Fitting:
         """The means of `statistic`, and its sums with the loss values and the observations."""
         analyser, observations = self._analyser, self._observations
 
-        @devices.compiled
+        @meshes.compiled
         def of_batch(params: Any, batch: Any, bases: Any, key: Array, number: int) -> Any:
             split = SplitBatch(analyser, params, batch, as_written=observations is not None)
 
@@ -128,7 +128,7 @@ class Fitting:
             means, sums, _ = (split.heard() if bases is None else split).reduce(part)
             weight = Weight(sums[1], sums[1]) if observations else split.weight(sums[1])
             found = streams.Weighted.of(weight, means, sums, split.analysis.layout.dtype)
-            return split.devices.shard(found)
+            return split.devices.spread(found)
 
         def results() -> Iterator[streams.Weighted]:
             for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import check_count
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags._base.numerics import per_group, reciprocal
@@ -90,7 +90,7 @@ class Influence:
     def _queries(self, loss: LossFunction | None, batch: Any) -> Queries:
         return Queries(self.analyser.for_examples, self.params, batch, loss)
 
-    @functools.partial(devices.compiled, static=(1, 2, 3))
+    @functools.partial(meshes.compiled, static=(1, 2, 3))
     def _approximate(
         self,
         loss: LossFunction | None,
@@ -138,12 +138,12 @@ class Influence:
             found * (split.weight(values).of_batch / self.count)
         ).swapaxes(0, 1)
 
-    @functools.partial(devices.compiled, static=(1,))
+    @functools.partial(meshes.compiled, static=(1,))
     def _scores(self, per_token: bool, directions: Direction, batch: Any) -> Array:
         layout = self.curvature.layout
         return self._of_examples(batch, lambda of, _: products(of, layout, directions, per_token))
 
-    @devices.compiled
+    @meshes.compiled
     def _own_scores(self, inverse: Parts, batch: Any) -> Array:
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import check_count, check_number, here
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.curvature import krylov
@@ -172,7 +172,7 @@ class Operator(abc.ABC):
         }
 
 
-@devices.compiled
+@meshes.compiled
 def ravel_leaves(leaves: dict[int, Array]) -> Array:
     """The numbered `leaves` as one vector, in the order of their numbers."""
     return jnp.concatenate([a.ravel() for a in jax.tree.leaves(leaves)])

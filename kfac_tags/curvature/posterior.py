@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import check_count, check_key, check_number, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import check_format
@@ -114,7 +114,7 @@ class Posterior:
         check_format(self.curvature.format)
         return self._log_marginal_likelihood()
 
-    @devices.compiled
+    @meshes.compiled
     def _log_marginal_likelihood(self) -> Array:
         result, norms = -self.total / (2 * self.variance), self._norms()
         if self.likelihood == "normal":
@@ -146,7 +146,7 @@ class Posterior:
         self.curvature.check_shapes(params)
         return self._log_density(params)
 
-    @devices.compiled
+    @meshes.compiled
     def _log_density(self, params: Any) -> Array:
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
         pairs = dict(enumerate(zip(jax.tree.leaves(params), jax.tree.leaves(self.mean))))
@@ -171,9 +171,9 @@ class Posterior:
         (leaves, tree), drawn = jax.tree.flatten(self.mean), self._sample(key)
         return jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
 
-    @devices.compiled
+    @meshes.compiled
     def _sample(self, key: Array) -> dict[int, Array]:
-        leaves, moves = jax.tree.leaves(self.mean), devices.gathered(self._spread().draw(key))
+        leaves, moves = jax.tree.leaves(self.mean), meshes.gathered(self._spread().draw(key))
         return {i: (leaves[i] + a).astype(leaves[i].dtype) for i, a in moves.items()}
 
     def _of_outputs(
@@ -296,7 +296,7 @@ def check_noise(noise: Any, likelihood: str) -> None:
         )
 
 
-@functools.partial(devices.compiled, static=(1, 2))
+@functools.partial(meshes.compiled, static=(1, 2))
 def _tune(posterior: Posterior, per_layer: bool, noise: bool) -> tuple[dict[str, Array], Array]:
     """MacKay's fixed point. The objective is concave in the logarithms, so it has only one."""
     names, found = list(posterior.priors), posterior._norms()

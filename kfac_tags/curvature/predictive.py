@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import devices, meshes, paths
 from kfac_tags._base.errors import describe, here
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.estimation import probes
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.splitting import Plan
 from kfac_tags.estimation.squares import Parts, Squares
@@ -179,7 +180,7 @@ def evaluate(
             of(x) if axis is None else _in_parts(of, analyser.micro_batches(params, x), x, axis),
         )
 
-    return devices.automatic(run, 0)(params, x, spread, keys)[0]
+    return meshes.automatic(run, 0)(params, x, spread, keys)[0]
 
 
 def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> int | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from kfac_tags._base.devices import without_shardings
 from kfac_tags._base.errors import FallbackError, FallbackWarning, check_loss, describe, warn
+from kfac_tags._base.meshes import without_shardings
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis import Analysis, match_layers
 from kfac_tags.estimation.losses import Program, find_losses, no_loss_error

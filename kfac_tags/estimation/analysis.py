@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from kfac_tags._base import paths
-from kfac_tags._base.devices import without_shardings
+from kfac_tags._base.meshes import without_shardings
 from kfac_tags.blocks.layout import Layout, make_layout
 from kfac_tags.estimation.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import LossFunction, Options, Purpose

@@ -7,24 +7,27 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base import devices
+from kfac_tags._base import devices, propagation
 from kfac_tags._base.numerics import reciprocal
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.merging import merge
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.estimation.parts import Part
 from kfac_tags.estimation.pooling import uses_collectives
-from kfac_tags.estimation.splitting import SUM, Weight
+from kfac_tags.estimation.splitting import SUM, Splitter, Weight
 from kfac_tags.tracer import effects
 from kfac_tags.tracer.interpreter import run
 
 Means = TypeVar("Means")
 Sums = TypeVar("Sums")
 Index = Array | int  # the number of a part among those of all devices
+_GOLDEN = 0x9E3779B9  # 2³² over the golden ratio, whose multiples are evenly spread
 
 
 class Totals(NamedTuple, Generic[Means, Sums]):
@@ -67,7 +70,7 @@ class SplitBatch:
         )
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.analysis.params}
         self.kept: Forward | None = None
-        self._quiet = True
+        self._whole_params, self._quiet, self._copies = params, True, 1
         self._before = effects.snapshot(
             self.analysis.program.original, jax.tree.leaves((params, batch))
         )
@@ -94,13 +97,41 @@ class SplitBatch:
     def _is_split(self) -> bool:
         return self._plan.count > 1 or bool(self.devices.axes)
 
-    def like_parameters(self, leaves: Leaves) -> Leaves:
-        """`leaves`, sharded like their parameters, or replicated where that is not known.
+    @property
+    def part_size(self) -> int:
+        """The examples that `analysis` is of."""
+        return self._plan.size or self._splitter.examples.size
 
-        The compiler would otherwise pass the factors' shardings on to the parameters.
+    @property
+    def _splitter(self) -> Splitter:
+        return self._analyser.splitter(self._params, self._batch)
+
+    def subsample(self, count: int, turn: Array) -> "SplitBatch | None":
+        """`count` evenly spaced examples of all devices, which move on at each `turn`.
+
+        It is None if that is no less than the batch, or if the loss fits only the whole batch.
         """
-        known = self._analyser.loss.shardings(self._params)
-        return {i: self.devices.place(a, known.get(i)) for i, a in leaves.items()}
+        examples, shards = self._splitter.examples, self.devices.count if self.devices.axes else 1
+        total, batch, copies = examples.size * shards, self._batch, 1
+        if count % shards:
+            # The examples do not lie evenly on the devices, so each device takes them all.
+            batch, copies, shards = examples.map(self.devices.gather, batch), shards, 1
+        if count >= total or not self._splitter.accepts(count // shards):
+            return None
+        # With `turn` itself, measuring at every fourth step could meet only one offset.
+        offset = (turn.astype(jnp.uint32) * np.uint32(_GOLDEN) >> 16) % (total // count)
+        starts = np.arange(count // shards, dtype=np.int64) * total // count
+        places = starts.astype(np.int32) + offset.astype(jnp.int32)
+        batch = examples.map(lambda a: self.devices.by_rows(jnp.asarray(a)[places]), batch)
+        few = SplitBatch(self._analyser, self._whole_params, batch)
+        few._copies = copies
+        return few
+
+    def like_parameters(self, leaves: Leaves) -> Leaves:
+        """`leaves`, sharded like their parameters, and not like the factors that they meet."""
+        if self.devices.mesh is None:
+            return leaves
+        return propagation.sharded_like(leaves, {i: self.params[i] for i in leaves})
 
     def share(self, forward: Forward) -> Array:
         """What this device's one part weighs in the means."""
@@ -113,7 +144,10 @@ class SplitBatch:
 
     def measure(self, of_part: Callable[[Forward, Index], Measurement]) -> EstimatorState:
         """The sums of the whole batch, from a measurement of each part and its number."""
-        return Measurement(*self.reduce(lambda *args: Totals(*of_part(*args)))[:2]).state()
+        means, sums, _ = self.reduce(lambda *args: Totals(*of_part(*args)))
+        if self._copies > 1:
+            sums = jax.tree.map(lambda a: a / self._copies, sums)
+        return Measurement(means, sums).state()
 
     def reduce(
         self, of_part: Callable[[Forward, Index], Totals[Means, Sums]]
@@ -163,7 +197,7 @@ class SplitBatch:
 
     def weight(self, count: Array) -> Weight:
         """What this batch weighs among others. `count` is that of its loss values."""
-        own = self._analyser.splitter(self._params, self._batch).weight(self._params, self._batch)
+        own = self._splitter.weight(self._params, self._batch)
         if own is None:
             return Weight(count, count)
         if not self.devices.axes or own is SUM:

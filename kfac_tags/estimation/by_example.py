@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.estimation.forward import Forward
 
 Cotangents = list[tuple[Array, ...]]  # for each loss, one array per input
 

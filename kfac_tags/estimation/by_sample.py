@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base import devices
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation import rows
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels.products import einsum
 from kfac_tags.tracer.graph import Var

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.numerics import reciprocal
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.by_example import Cotangents
-from kfac_tags.estimation.forward import Forward, Leaves, coloured
+from kfac_tags.estimation.forward import Forward, coloured
 from kfac_tags.tags.families import Loss, Score
 from kfac_tags.tracer.graph import Var
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags.blocks.factors import Kronecker
-from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.estimation import rows
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels.products import outer_sum

@@ -1,7 +1,7 @@
 """Finds the leaves of a batch that hold its examples, by where their leading axes go."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,25 +23,17 @@ class Examples(NamedTuple):
 
     def resized(self, batch: Any, size: int) -> Any:
         """The types of a batch with another number of examples, from those of this `batch`."""
+        return self.map(lambda t: t.update(shape=(size, *t.shape[1:])), batch)
+
+    def map(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        """`batch`, with `function` applied to each leaf that holds examples."""
         leaves, tree = jax.tree.flatten(batch)
-        return jax.tree.unflatten(
-            tree,
-            [
-                t.update(shape=(size, *t.shape[1:])) if i in self.leaves else t
-                for i, t in enumerate(leaves)
-            ],
-        )
+        mapped = [function(a) if i in self.leaves else a for i, a in enumerate(leaves)]
+        return jax.tree.unflatten(tree, mapped)
 
     def take(self, batch: Any, start: Array | int, size: int) -> Any:
         """The batch of `size` examples from `start` on."""
-        leaves, tree = jax.tree.flatten(batch)
-        return jax.tree.unflatten(
-            tree,
-            [
-                lax.dynamic_slice_in_dim(a, start, size) if i in self.leaves else a
-                for i, a in enumerate(leaves)
-            ],
-        )
+        return self.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), batch)
 
 
 NO_EXAMPLES = Examples(0, frozenset())

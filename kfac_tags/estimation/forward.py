@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from kfac_tags._base import devices
 from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags._base.numerics import quotient
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation import tangents
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
@@ -25,8 +26,6 @@ from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
 from kfac_tags.tracer.products import loss_variables, read_loss
-
-Leaves = dict[int, Array]  # the trained leaves, by number
 
 
 class Forward:

@@ -15,11 +15,12 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from kfac_tags._base.errors import FallbackWarning, describe, warn
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation import probes, rows
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.by_example import Cotangents
 from kfac_tags.estimation.by_sample import SampleGradients
-from kfac_tags.estimation.forward import Forward, Leaves, coloured, whitened
+from kfac_tags.estimation.forward import Forward, coloured, whitened
 from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.graph_matcher.matrices import Matrix, closure
 from kfac_tags.graph_matcher.uses import Use

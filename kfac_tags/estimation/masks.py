@@ -1,7 +1,7 @@
 """Which rows of a layer count towards its input factor."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,16 +15,13 @@ from kfac_tags.tags import kinds
 Masks = dict[Use, Array]  # [row, group]
 
 
-def counted_rows(
-    forward: Forward, reached: Mapping[Use, Array], read: Callable[[Use, Array], Array]
-) -> Masks:
+def counted_rows(forward: Forward, reached: Mapping[Use, Array]) -> Masks:
     """The rows that a cotangent has `reached`, or with `keep_zero_rows` all that were computed.
 
     Layers with one input get one mask, so the compiler computes their input factor once.
-    `read` chooses the rows of a use that the masks are about.
     """
     if forward.analysis.options.keep_zero_rows:
-        return {use: read(use, _computed(forward, use)) for use in reached}
+        return {use: _computed(forward, use) for use in reached}
     facts = forward.analysis.match.facts
     keys = {use: (_input_key(facts, use), mask.shape) for use, mask in reached.items()}
     shared: dict[Hashable, Array] = {}

@@ -10,17 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.factors import Dense, Form
-from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation import centring, probes, rows
 from kfac_tags.estimation.by_sample import SampleGradients
 from kfac_tags.estimation.example_rows import Sites
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.masks import Masks, counted_rows, row_weights
 from kfac_tags.estimation.moments import Means, Measurement, RowSums, Scores
-from kfac_tags.estimation.thinning import Thinning
 from kfac_tags.graph_matcher.matrices import Matrix
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.kernels import patches
@@ -77,13 +76,12 @@ def _of_gradient(meter: "_Meter") -> _Backward:
     return _Backward(outputs, found.reached, diagonals)
 
 
-def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> Measurement:
+def measure_gradient(forward: Forward, layout: Layout) -> Measurement:
     """The moments of the blocks of `layout`, with output factors from the gradient's backward pass.
 
-    For the mean of independent examples' losses, that is the empirical mode at no extra pass. Where
-    rows are thinned, an output factor is right only up to its scale.
+    For the mean of independent examples' losses, that is the empirical mode at no extra pass.
     """
-    meter = _Meter(forward, layout, thinning)
+    meter = _Meter(forward, layout)
     found = meter.backward(forward.value_and_grad()[2], forward.cotangents)
     # The cotangents hold each loss value's weight, where a probe holds its root.
     values = sum(a.size for a in forward.signed_weights)
@@ -93,9 +91,9 @@ def measure_gradient(forward: Forward, layout: Layout, thinning: Thinning) -> Me
 class _Meter:
     """Builds the output factors from each backward pass, and the input factors after the last."""
 
-    def __init__(self, forward: Forward, layout: Layout, thinning: Thinning | None = None) -> None:
+    def __init__(self, forward: Forward, layout: Layout) -> None:
         self.forward, analysis = forward, forward.analysis
-        self.match, self.layout, self.thinning = analysis.match, layout, thinning
+        self.match, self.layout = analysis.match, layout
         self.reduced, self.dtype = analysis.batch_axes.reduced, analysis.layout.dtype
         wanted = {block.name: block.forms for block in layout.blocks}
         self.terms = [
@@ -110,15 +108,13 @@ class _Meter:
     def backward(self, gradient: Leaves, sites: Sites) -> _Backward:
         return _Backward(
             [self._gram(term.output_form, self._output_rows(term, sites)) for term in self.terms],
-            [(self._read(use, rows.outputs(use, sites[use.y])) != 0).any(-1) for use in self.uses],
+            [(rows.outputs(use, sites[use.y]) != 0).any(-1) for use in self.uses],
             self._diagonals(gradient, sites),
         )
 
     def finish(self, backward: _Backward, means: Iterable[centring.MeanScore]) -> Measurement:
-        layout, masks = (
-            self.layout,
-            counted_rows(self.forward, dict(zip(self.uses, backward.reached)), self._read),
-        )
+        layout = self.layout
+        masks = counted_rows(self.forward, dict(zip(self.uses, backward.reached)))
         counts = [self._count(term, masks) for term in self.terms]
         inputs = [self._input_factor(term, masks) for term in self.terms]
         diagonals = {i: jnp.zeros(layout.shapes[i], self.dtype) for i in layout.diagonals}
@@ -154,14 +150,8 @@ class _Meter:
             [functools.reduce(operator.add, reduced), *rest] if reduced else rest
         )
 
-    def _read(self, use: Use, every: Array) -> Array:
-        """Those of the rows of `use` that are read."""
-        if self.thinning is None or use in self.reduced:
-            return every
-        return self.thinning(every, max(use.source.shape[1:]))
-
     def _gram(self, form: Form, read: Array) -> Array:
-        return form.gram(devices.by_groups(read), few=self.thinning is not None)
+        return form.gram(meshes.by_groups(read))
 
     def _row_dtype(self, term: _Term, use: Use, array: Array) -> Any:
         """Rows stay in bfloat16 if nothing is computed from them but their products."""
@@ -172,7 +162,7 @@ class _Meter:
     def _output_rows(self, term: _Term, sites: Sites) -> Array:
         def of(use: Use) -> Array:
             dtype = self._row_dtype(term, use, sites[use.y])
-            return self._read(use, rows.cotangents(term.matrix, use, sites[use.y], dtype))
+            return rows.cotangents(term.matrix, use, sites[use.y], dtype)
 
         return self._pool(term, of)
 
@@ -180,7 +170,7 @@ class _Meter:
         """The rows that count, times a `power` of their weights."""
 
         def of(use: Use) -> Array:
-            inputs = self._read(use, rows.inputs(use, self.forward.input_of(use)))
+            inputs = rows.inputs(use, self.forward.input_of(use))
             features = rows.features(term.matrix, use, inputs, self._row_dtype(term, use, inputs))
             return jnp.where(masks[use][..., None], features, 0)
 
@@ -198,7 +188,7 @@ class _Meter:
 
         def of(use: Use) -> Array:
             weights, mask = own[use], masks[use].astype(self.dtype)
-            return mask if weights is None else mask * self._read(use, weights[:, None])
+            return mask if weights is None else mask * weights[:, None]
 
         return self._pool(term, of) * reciprocal(self._repeats(term, masks))
 
@@ -209,7 +199,7 @@ class _Meter:
         return (self._repeats(term, masks) > 0).sum(0).astype(self.dtype)
 
     def _input_factor(self, term: _Term, masks: Masks) -> Array:
-        if self.thinning or self._row_weights(term, masks) is not None:
+        if self._row_weights(term, masks) is not None:
             return self._gram(term.input_form, self._input_rows(term, masks))
         matrix, parts, rest = term.matrix, [], []
         for use in term.uses:

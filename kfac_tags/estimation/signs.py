@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
@@ -31,7 +31,7 @@ def check_signs(analyser: Analyser, params: Any, batch: Any) -> None:
         forward = Forward(analyser(params, part), params, part, quiet=True)
         return (forward.count > 0) & ~jnp.array([f.weight.any() for f in forward.losses]).any()
 
-    found = devices.compiled(is_maximised)(params, batch)
+    found = meshes.compiled(is_maximised)(params, batch)
     if not isinstance(found, jax.core.Tracer) and found:
         warn(
             FallbackWarning(

@@ -85,6 +85,10 @@ class Splitter:
             self._traces[size] = self._try(self.examples.resized(self._batch, size))
         return self._traces[size]
 
+    def accepts(self, size: int) -> bool:
+        """Whether the loss also runs on `size` examples."""
+        return self._traced(size) is not None
+
     def _with_tags(self, traced: Traced) -> Graph:
         """The graph of `traced`, with tags for the losses that are found if it has none."""
         graph, frozen = traced.graph(), paths.select("frozen", self._options.frozen, self._params)

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags.blocks.factors import Kronecker
-from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.estimation.by_example import Cotangents, only
 from kfac_tags.estimation.example_rows import ExampleRows, Pairs, Sites
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.kernels.products import einsum, outer_sum
 
 Bases = Mapping[str, tuple[Array, Array]]  # the eigenvectors of each block's factors

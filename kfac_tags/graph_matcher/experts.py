@@ -7,7 +7,13 @@ from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.graph import Node, Var, emit
 
 RESULT = "ragged_dot_result"  # computes the product, but is not where the weight's block comes from
+_ROUTED = "routed"
 _PLAIN = ((((1,), (1,)), ((), ())), (0,), (0,))  # [row, in] with [expert, in, out]
+
+
+def is_routed(node: Node) -> bool:
+    """Whether `node` poses as the experts' product, of whose rows each expert gets only some."""
+    return _ROUTED in node.params
 
 
 def expose_experts(node: Node, facts: Facts, into: list[Node]) -> Node | None:
@@ -34,7 +40,7 @@ def expose_experts(node: Node, facts: Facts, into: list[Node]) -> Node | None:
     shape = (experts, *y.shape)
     spread = emit(lambda a: jnp.broadcast_to(a, (experts, *a.shape)), [x], node, into)
     site = Var(y.aval.update(shape=shape), y.graph)
-    params = {"dimension_numbers": (((2,), (1,)), ((0,), (0,))), "precision": None}
+    params = {"dimension_numbers": (((2,), (1,)), ((0,), (0,))), "precision": None, _ROUTED: True}
 
     def zeros(spread: jax.Array, _: jax.Array) -> list[jax.Array]:
         return [jnp.zeros_like(spread, y.dtype, shape)]

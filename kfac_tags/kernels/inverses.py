@@ -93,6 +93,7 @@ def _by_library(matrix: Array) -> Array:
 
 def _on_accelerator(factors: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
     def of_stack(stack: Array, scale: Array, ridge: Array, gain: Array) -> Array:
+        ridge = jnp.where(gain > 0, ridge, 1)  # for the zeros that fill a stack
         return per_group(_with_retries(_by_library, per_group(stack, scale), ridge), gain)
 
     blocks = [(factor, *damping.take(at)) for factor, at in zip(factors, places_of(factors))]

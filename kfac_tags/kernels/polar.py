@@ -7,27 +7,28 @@ on the small Gram matrix instead.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base.numerics import per_group
-from kfac_tags.kernels.products import matmul, widened
+from kfac_tags.kernels.products import matmul, narrowed, widened
 
 STEPS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
 Sign = Callable[[Array], Array]  # of a stack [group, m, n]
+Formula = Callable[[Sign, Any], Any]  # of a pytree of arrays
 
 
-def evaluate(formula: Callable[..., Array], *arrays: Array) -> Array:
-    """`formula(msign, *arrays)`, in the precision and with the `msign` that suit the platform."""
+def evaluate(formula: Formula, arrays: Any) -> Any:
+    """`formula(msign, arrays)`, in the precision and with the `msign` that suit the platform."""
 
-    def on_accelerator(*arrays: Array) -> Array:
-        dtype = arrays[0].dtype
-        working = jnp.bfloat16 if dtype == jnp.float32 else dtype
-        return formula(_by_iteration, *(a.astype(working) for a in arrays)).astype(dtype)
+    def on_accelerator(arrays: Any) -> Any:
+        return jax.tree.map(widened, formula(_by_iteration, narrowed(arrays)))
 
     on_cpu = functools.partial(formula, _by_gram)
-    return lax.platform_dependent(*arrays, cpu=on_cpu, default=on_accelerator)
+    return lax.platform_dependent(arrays, cpu=on_cpu, default=on_accelerator)
 
 
 def inverse_norms(stack: Array) -> Array:

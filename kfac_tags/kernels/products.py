@@ -3,7 +3,9 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,6 +20,28 @@ einsum = functools.partial(jnp.einsum, precision=PRECISION)
 def widened(array: Array) -> Array:
     """`array` in at least float32."""
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def narrowed(tree: Any) -> Any:
+    """`tree`, with bfloat16 in place of float32."""
+    return jax.tree.map(lambda a: a.astype(jnp.bfloat16) if a.dtype == jnp.float32 else a, tree)
+
+
+def split_matmul(left: Array, right: Array) -> Array:
+    """A float32 product to 16 bits, from three products of bfloat16 halves.
+
+    Tensor cores run those five times as fast as one in float32, and TF32 keeps only 11 bits. XLA's
+    own algorithm of this kind does not compile for GPUs before Ampere.
+    """
+
+    def halves(array: Array) -> tuple[Array, Array]:
+        # XLA may drop a conversion to bfloat16 and back, but not this rounding.
+        high = lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7)
+        return high.astype(jnp.bfloat16), (array - high).astype(jnp.bfloat16)
+
+    (a, b), (c, d) = halves(left), halves(right)
+    product = functools.partial(matmul, preferred_element_type=jnp.float32)
+    return product(a, d) + product(b, c) + product(a, c)
 
 
 def outer_sum(left: Array, right: Array) -> Array:

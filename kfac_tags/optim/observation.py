@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.batches import Index, SplitBatch, Totals
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim import quadratic
-from kfac_tags.optim.settings import Due, when
+from kfac_tags.optim.schedules import Due, when
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +49,7 @@ class Request(NamedTuple):
     step: Array
     due: Due
     measure: Callable[[Forward, Array], Measurement]  # of a part of the batch and a key
+    subsample: SplitBatch | None = None  # measured in a pass of its own, in place of the batch
 
 
 class Evaluation(NamedTuple):
@@ -79,9 +81,9 @@ def observe(objective: Objective, request: Request, with_excess: bool) -> Observ
         excess = quadratic.excess(forward, loss).astype(dtype) if with_excess else None
         return Totals(Evaluation(grads, loss, excess), None, aux)
 
-    if batch.kept is not None:
+    if batch.kept is not None or request.subsample is not None:
         # Outside the branches, the gradient is compiled once.
-        evaluation, _, aux = batch.reduce(lambda forward, _: evaluate(forward))
+        evaluation, _, aux = batch.heard().reduce(lambda forward, _: evaluate(forward))
         return observe_factors(batch, request, evaluation, aux)
 
     # Micro-batches keep no forward pass, so each gives its gradient and its factors together.
@@ -109,8 +111,11 @@ def observe_factors(
     healthy = _is_healthy(evaluation, request)
 
     def add() -> tuple[EstimatorState, Array]:
-        new = batch.measure(functools.partial(_measure, batch, request))
-        return _added(request, new, healthy)
+        read = request.subsample or batch
+        new = read.measure(functools.partial(_measure, read, request))
+        sums, is_added = _added(request, new, healthy)
+        # A few examples may be all padding, which says nothing against the step.
+        return sums, is_added if read is batch else healthy
 
     sums, healthy = when(request.due, add, lambda: (request.sums, healthy))
     return Observation(batch, evaluation, aux, sums, healthy)

@@ -9,29 +9,28 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import check_count, check_key, check_number, describe, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import FormatGuard
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.signs import check_signs
 from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.observation import Objective
+from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.recipes import Recipe
 from kfac_tags.optim.rules.orthogonal import Orthogonal
-from kfac_tags.optim.rules.roles import assign_roles
-from kfac_tags.optim.settings import Setting, Settings, check_setting
+from kfac_tags.optim.schedules import Setting, check_setting
+from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_step
 from kfac_tags.tracer.arguments import Arguments, lacks, unpack
 from kfac_tags.tracer.tracing import naming_non_arrays
-
-# The fields of a state that hold an array for each parameter.
-_LIKE_PARAMETERS = {"last_step", "gradient", "first_moments", "second_moments", "direction"}
 
 
 @lenient_methods
@@ -71,8 +70,11 @@ class Optimizer:
             `learning_rate · λ · params`. With `total_steps`, hidden layers have one by default.
         no_decay: the paths of the parameters that both kinds of weight decay leave alone.
         decay: what is left of the older batches' weight after each update of the factors.
-        mode: as in `Estimator`. By default the natural rule samples, and the orthogonal rule uses
-            the gradient's own backward pass.
+        factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
+            of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
+            "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.
+        mode: as in `Estimator`. By default the natural rule samples, and the layers' factors of the
+            orthogonal rule use the gradient's own backward pass.
         donate: let `step` reuse the memory of `params` and `state`, which are then lost.
         **options: those of `Estimator`; see docs/api.md.
 
@@ -110,6 +112,7 @@ class Optimizer:
         decoupled_decay: Setting | None = None,
         no_decay: paths.Paths = (),
         decay: float = 0.8,
+        factors: str | None = None,
         mode: str | None = None,
         has_aux: bool = False,
         donate: bool = False,
@@ -127,8 +130,9 @@ class Optimizer:
         )
         if rule is None:
             rule = "natural" if total_steps is None else "orthogonal"
-        refreshing = recipes.Refreshing(curvature_period, inverse_period, decay)
-        self._rule = recipes.make_rule(rule, refreshing, momentum, damping, mode, total_steps)
+        options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
+        recipe = Recipe(rule, damping, momentum, curvature_period, inverse_period, decay, factors)
+        self._rule = recipe.make_rule(options, total_steps)
         if self._rule.by_sample and weight_decay:
             raise ValueError(
                 f'rule="spring" ({here()}) has no curvature for `weight_decay`. Use '
@@ -137,7 +141,6 @@ class Optimizer:
         given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
         self._settings = recipes.complete(given, self._rule, total_steps)
         self._weight_decay, self._no_decay = weight_decay, no_decay
-        options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
         chosen = Options.of(options)
         self._arguments = Arguments(loss, chosen.axis_name, runs_alone=True)
         self._analyser = self._rule.analyser(self._arguments.loss, chosen)
@@ -166,8 +169,7 @@ class Optimizer:
         if not isinstance(self._rule, Orthogonal):
             check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
-        placed = devices.placement(lambda: empty(key), (params, batch), analysis.options.axis_name)
-        return devices.made_on(_like_parameters(placed, analysis, params), empty, key)
+        return made_beside(params, analysis.layout, empty, key)
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
         layout, settings = analysis.layout, self._settings.resolve(analysis)
@@ -209,7 +211,7 @@ class Optimizer:
             return {i: moved.get(i, a) for i, a in unfrozen.items()}, state, stats
 
         self._analyser.expect(_joined(tree, unfrozen | frozen), batch)
-        return devices.automatic(step, 2)(unfrozen, state, frozen, batch)
+        return meshes.automatic(step, 2)(unfrozen, state, frozen, batch)
 
     def _step(self, params: Any, state: OptimizerState, batch: Any) -> Outcome:
         split = SplitBatch(self._analyser, params, batch)
@@ -227,23 +229,9 @@ class Optimizer:
             {} if idle else {i: self._weight_decay for i in analysis.params if i not in spared}
         )
         if settings.decays_hidden_only:
-            spared |= set(assign_roles(analysis).of_leaves)
+            spared |= set(assign_roles(analysis.match, analysis.layout).of_leaves)
         return take_step(Objective(split, decayed, spared), self._rule, settings, state)
 
 
 def _joined(tree: Any, leaves: Leaves) -> Any:
     return tree.unflatten([leaves[i] for i in range(len(leaves))])
-
-
-def _like_parameters(shardings: Any, analysis: Analysis, params: Any) -> Any:
-    """The `shardings` of a state, in which what is shaped like a parameter is sharded like it."""
-    own = dict(zip(analysis.layout.names, jax.tree.leaves(params)))
-
-    def place(path: Any, sharding: Any) -> Any:
-        if getattr(path[-2], "name", None) not in _LIKE_PARAMETERS:
-            return sharding
-        leaf = own[path[-1].key]
-        whole = None if isinstance(leaf, jax.core.Tracer) else sharding.update(spec=PartitionSpec())
-        return devices.sharding_of(leaf) or whole
-
-    return jax.tree.map_with_path(place, shardings)

@@ -1,50 +1,32 @@
 """What `scale_by_kfac` computes, for whichever part of the parameters optax hands to it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import devices, meshes, paths
 from kfac_tags._base.errors import here
 from kfac_tags.blocks.formats import FormatGuard
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.signs import check_signs
-from kfac_tags.optim import recipes, wrappers
+from kfac_tags.optim import wrappers
 from kfac_tags.optim.observation import Evaluation, Observation, Request, observe_factors
+from kfac_tags.optim.recipes import Recipe
 from kfac_tags.optim.rules.base import Damping, Rule, RuleState
-from kfac_tags.optim.settings import Setting, value_at
+from kfac_tags.optim.schedules import value_at
 from kfac_tags.optim.wrappers import MiniStep
 from kfac_tags.tracer.arguments import Arguments
 from kfac_tags.tracer.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import naming_non_arrays
-
-
-class Recipe(NamedTuple):
-    """The arguments of `scale_by_kfac` that make its rule."""
-
-    rule: str
-    damping: Setting
-    momentum: Setting | None
-    curvature_period: int | None
-    inverse_period: int | None
-    decay: float
-
-    def make_rule(self, mode: str | None) -> Rule:
-        refreshing = recipes.Refreshing(self.curvature_period, self.inverse_period, self.decay)
-        return recipes.make_rule(self.rule, refreshing, self.momentum, self.damping, mode)
-
-    def split(self) -> tuple["Recipe", dict[str, Array]]:
-        """The part that is compiled in, and the arrays, which `inject_hyperparams` may change."""
-        arrays = {name: a for name, a in self._asdict().items() if isinstance(a, Array)}
-        blanks: dict[str, Any] = dict.fromkeys(arrays, Ellipsis)
-        return self._replace(**blanks), arrays
 
 
 class Preconditioner:
@@ -55,7 +37,7 @@ class Preconditioner:
     """
 
     def __init__(self, loss: LossFunction, fixed: Recipe, options: dict[str, Any]) -> None:
-        self._fixed, self._options, self._mode = fixed, Options.of(options), options.get("mode")
+        self._fixed, self._options, self._given = fixed, Options.of(options), options
         self._arguments, self._guard = Arguments(loss, self._options.axis_name), FormatGuard()
         self._loss = ShardedLoss(self._arguments.loss)
         self._analysers: dict[frozenset[int], Analyser] = {}
@@ -63,9 +45,14 @@ class Preconditioner:
         self._paths: list[Any] = []
         self.shapes: list[Any] = []
 
-        def precondition(chosen: frozenset[int], *args: Any) -> Any:
-            self._loss.expect(*args[2:4])
-            return devices.automatic(lambda *a: self._precondition(chosen, *a), 2)(*args)
+        def precondition(chosen: frozenset[int], grads: Leaves, *args: Any) -> Any:
+            state, params, batch, *rest = args
+            self._loss.expect(params, batch)
+            leaves = jax.tree.leaves(params)
+            # The parameters come first, because the updates are to be sharded like them.
+            return meshes.automatic(lambda _, *a: self._precondition(chosen, *a), 2)(
+                {i: leaves[i] for i in grads}, state, grads, params, batch, *rest
+            )
 
         self._compiled = jax.jit(precondition, static_argnums=0)
 
@@ -88,16 +75,13 @@ class Preconditioner:
     def init(self, params: Any, batch: Any, arrays: dict[str, Any], key: Array) -> RuleState:
         """The state before the first update."""
         whole, batch, numbers = self._pack(params, batch)
-        rule = self._fixed._replace(**arrays).make_rule(self._mode)
+        rule = self._fixed._replace(**arrays).make_rule(self._given)
         analyser = self._analyser(rule, frozenset(i for i in numbers if i is not None), whole)
         with wrappers.naming_lost_parameters(whole):
             analysis = analyser.for_batch(whole, batch)
         if self._fixed.rule != "orthogonal":
             check_signs(analyser, whole, batch)
-        state, mesh = rule.init(analysis, key), devices.mesh_of(whole)
-        if mesh is not None and mesh.explicit_axes and self._options.axis_name is None:
-            # An update keeps the state's types. On automatic axes it shards the state itself.
-            state = devices.made_on(devices.placement(lambda: state, whole), lambda a: a, state)
+        state = made_beside(whole, analysis.layout, functools.partial(rule.init, analysis), key)
         named, self._tree = jax.tree.flatten_with_path(whole)
         self._paths = [path for path, _ in named]
         self.shapes.append(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), state))
@@ -125,7 +109,8 @@ class Preconditioner:
         leaves, given = jax.tree.leaves(params), tree.flatten_up_to(updates)
         chosen = frozenset(i for i in numbers if i is not None)
         grads = {i: a for i, a in zip(numbers, given) if i is not None and _is_real(a)}
-        mini_step = wrappers.find_mini_step(sums)
+        reads_layers = self._fixed._replace(**arrays).make_rule(self._given).reads_layers
+        mini_step = wrappers.find_mini_step(sums) if reads_layers else None
         with naming_non_arrays(whole, batch), wrappers.naming_lost_parameters(whole):
             operands = grads, state, self._as_at_init(whole), batch, arrays, mini_step
             scaled, new, _ = self._compiled(chosen, *operands)
@@ -143,19 +128,20 @@ class Preconditioner:
     def _precondition(
         self,
         chosen: frozenset[int],
-        grads: Leaves,
         state: Any,
+        grads: Leaves,
         params: Any,
         batch: Any,
         arrays: dict[str, Any],
         mini_step: MiniStep | None,
     ) -> Any:
         recipe = self._fixed._replace(**arrays)
-        rule = recipe.make_rule(self._mode)
+        rule = recipe.make_rule(self._given)
         split = SplitBatch(self._analyser(rule, chosen, params), params, batch)
         layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
         check_state(getattr(state, "sums", state), rule.measured(split.analysis))
         devices.check_shared("The gradient", trained, split.devices.axes)
+        assert recipe.damping is not None
         value, due = value_at(recipe.damping, state.steps, layout.dtype), rule.due(state.steps)
         dampings = Damping(value, dict.fromkeys(layout.weights, value))
 
@@ -170,8 +156,8 @@ class Preconditioner:
         else:
             observed = _observe_mini_step(split, request, evaluation, mini_step)
             due = due._replace(inverses=mini_step.is_last & due.inverses)
-        steps, state = state.steps, rule.refresh(state, observed, dampings, due)
-        scaled, state = rule.apply(state, observed, trained)
+        steps, gradient = state.steps, split.like_parameters(trained)
+        scaled, state = rule.update(state, observed, gradient, dampings, due)
 
         updates = {
             i: jnp.where(state.steps > steps, scaled.get(i, 0), jnp.zeros_like(a)).astype(a.dtype)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.estimation.forward import Forward, Leaves, whitened
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.estimation.forward import Forward, whitened
 from kfac_tags.kernels.reductions import dot
 
 

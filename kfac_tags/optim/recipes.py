@@ -1,56 +1,83 @@
 """From an optimizer's arguments to its rule and its settings, with each rule's defaults."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import check_choice, here
-from kfac_tags.optim.rules import orthogonal, spring
+from kfac_tags.optim.orthogonal import update
+from kfac_tags.optim.rules import spring
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.optim.rules.natural import Natural
 from kfac_tags.optim.rules.orthogonal import Orthogonal
 from kfac_tags.optim.rules.spring import Spring
-from kfac_tags.optim.settings import Setting, Settings
+from kfac_tags.optim.schedules import Setting
+from kfac_tags.optim.settings import Settings
 
 WARM_UP, COOL_DOWN = 0.05, 0.6  # the parts of a run in which the rate rises and falls
 # The orthogonal rule's peak rate and weight decay in a short run. Both fall in longer ones.
 PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 2
 SHORT_MOMENTUM, MOST_MOMENTUM = 0.7, 0.95
+_OF_LAYERS = ("mode", "sharing", "keep_zero_rows")  # the options that say how to measure layers
 
 
-class Refreshing(NamedTuple):
-    """The arguments that say how a rule keeps its factors."""
+class Recipe(NamedTuple):
+    """The arguments that make a rule. All rules but the natural one hold the momentum."""
 
+    rule: str
+    damping: Setting | None
+    momentum: Setting | None
     curvature_period: int | None
     inverse_period: int | None
     decay: float
+    factors: str | None
 
-
-def make_rule(
-    name: str,
-    refreshing: Refreshing,
-    momentum: Setting | None,
-    damping: Setting | None,
-    mode: str | None,
-    total_steps: int | None = None,
-) -> Rule:
-    """The rule called `name`. All but the natural one hold the `momentum` themselves."""
-    check_choice("rule", name, ("natural", "orthogonal", "spring"))
-    if name == "natural":
-        return Natural(*refreshing)
-    if name == "spring":
-        if damping is None:
+    def make_rule(self, options: Mapping[str, Any], total_steps: int | None = None) -> Rule:
+        """The rule, given the `options` that the user passed."""
+        check_choice("rule", self.rule, ("natural", "orthogonal", "spring"))
+        refreshing = self.curvature_period, self.inverse_period, self.decay
+        if self.rule == "orthogonal":
+            momentum = default_momentum(total_steps) if self.momentum is None else self.momentum
+            damping = update.DAMPING if self.damping is None else self.damping
+            factors, has_mode = self._choose_factors(options), "mode" in options
+            return Orthogonal(*refreshing, momentum, damping, factors, has_mode)
+        if self.factors is not None:
+            raise ValueError(
+                f"`factors` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
+                'pass rule="orthogonal".'
+            )
+        if self.rule == "natural":
+            return Natural(*refreshing)
+        if self.damping is None:
             raise _untuned("damping", "1e-3")
         if any(period not in (None, 1) for period in refreshing[:2]):
             raise ValueError(
                 f'rule="spring" ({here()}) keeps no factors, and solves anew at each step. Leave '
                 "out `curvature_period` and `inverse_period`."
             )
-        return Spring(*refreshing, spring.MOMENTUM if momentum is None else momentum, damping)
-    momentum = default_momentum(total_steps) if momentum is None else momentum
-    return Orthogonal(*refreshing, momentum, from_gradient=mode is None)
+        momentum = spring.MOMENTUM if self.momentum is None else self.momentum
+        return Spring(*refreshing, momentum, self.damping)
+
+    def _choose_factors(self, options: Mapping[str, Any]) -> str:
+        given = [name for name in _OF_LAYERS if name in options]
+        if self.factors is None:
+            return "layers" if given else "gradient"
+        check_choice("factors", self.factors, ("gradient", "layers"))
+        if given and self.factors == "gradient":
+            raise ValueError(
+                f'factors="gradient" ({here()}) measures no layers, so `{given[0]}` would do '
+                'nothing. Leave it out, or pass factors="layers".'
+            )
+        return self.factors
+
+    def split(self) -> tuple["Recipe", dict[str, Array]]:
+        """The part that is compiled in, and the arrays, which `inject_hyperparams` may change."""
+        arrays = {name: a for name, a in self._asdict().items() if isinstance(a, Array)}
+        blanks: dict[str, Any] = dict.fromkeys(arrays, Ellipsis)
+        return self._replace(**blanks), arrays
 
 
 def _untuned(name: str, example: str) -> ValueError:
@@ -67,8 +94,9 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
                 f"`norm_constraint` ({here()}) bounds a natural gradient, and the orthogonal "
                 'rule\'s steps have a fixed size. Leave it out, or pass rule="natural".'
             )
-        damping = orthogonal.DAMPING if given.damping is None else given.damping
-        given = given._replace(momentum=rule.momentum, damping=damping, repeats_last_step=False)
+        given = given._replace(
+            momentum=rule.momentum, damping=rule.damping, repeats_last_step=False
+        )
         if given.rate is None:
             rate = _open_ended if total_steps is None else PEAK * _shrinkage(total_steps)
             given = given._replace(rate=rate)
@@ -92,7 +120,7 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
 def default_momentum(total_steps: int | None) -> float:
     """The orthogonal rule's. A longer run has time to average more batches."""
     if total_steps is None:
-        return orthogonal.MOMENTUM
+        return update.MOMENTUM
     return min(1 - (1 - SHORT_MOMENTUM) * _shrinkage(total_steps), MOST_MOMENTUM)
 
 

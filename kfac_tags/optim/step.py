@@ -1,4 +1,4 @@
-"""One step of the optimizer: observe, refresh, direction, step size, commit."""
+"""One step of the optimizer: observe, damping, direction, step size, commit."""
 
 import dataclasses
 import functools
@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.estimation.forward import Leaves
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim import step_size, tuning
 from kfac_tags.optim.observation import Objective, observe
 from kfac_tags.optim.rules.base import RefreshDue, Rule, RuleState
-from kfac_tags.optim.settings import Settings, when
+from kfac_tags.optim.schedules import when
+from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step_size import Context, Move, TuningDue
 
 
@@ -75,11 +76,10 @@ def _step(
     context = Context(objective, observed, settings, old.preconditioner.steps, tune)
 
     damping, tuned = step_size.choose_damping(context, old.tuning, last)
-    kept = rule.refresh(old.preconditioner, observed, damping, refresh)
-
     gradient, average = step_size.average_gradient(context, tuned, average)
-    preconditioned, kept = rule.apply(kept, observed, gradient)
-    direction = {i: -a for i, a in preconditioned.items()}
+    placed = objective.batch.like_parameters
+    scaled, kept = rule.update(old.preconditioner, observed, placed(gradient), damping, refresh)
+    direction = {i: -a for i, a in placed(scaled).items()}
 
     size = rule.size(gradient, direction)
     move, tuned = step_size.choose_move(context, tuned, damping.value, size, direction, last)

@@ -10,9 +10,10 @@ import optax
 from kfac_tags._base.errors import check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.options import LossFunction
-from kfac_tags.optim.preconditioner import Preconditioner, Recipe
-from kfac_tags.optim.rules import orthogonal
-from kfac_tags.optim.settings import Setting, check_setting
+from kfac_tags.optim.orthogonal.update import DAMPING
+from kfac_tags.optim.preconditioner import Preconditioner
+from kfac_tags.optim.recipes import Recipe
+from kfac_tags.optim.schedules import Setting, check_setting
 from kfac_tags.optim.wrappers import has_masked
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
@@ -31,6 +32,7 @@ def scale_by_kfac(
     curvature_period: int | None = None,
     inverse_period: int | None = None,
     decay: float = 0.8,
+    factors: str | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies updates by the inverse of the damped K-FAC matrix of `loss`.
@@ -49,7 +51,7 @@ def scale_by_kfac(
     every mini-batch adds to the factors.
 
     Args:
-        loss, rule, curvature_period, inverse_period, decay, **options: as in `Optimizer`.
+        loss, rule, curvature_period, inverse_period, decay, factors, **options: as in `Optimizer`.
         example_batch: gives the shapes of a batch.
         damping: a number or an optax schedule. Only the orthogonal rule has a default.
         momentum: that of the orthogonal rule or of SPRING.
@@ -72,9 +74,9 @@ def scale_by_kfac(
         [1.  0.1]
     """
     options |= options.pop("options", {})  # as `inject_hyperparams` passes them
-    ridge = orthogonal.DAMPING if damping is None else damping
-    recipe = Recipe(rule, ridge, momentum, curvature_period, inverse_period, decay)
-    recipe.make_rule(options.get("mode"))
+    ridge = DAMPING if damping is None else damping
+    recipe = Recipe(rule, ridge, momentum, curvature_period, inverse_period, decay, factors)
+    recipe.make_rule(options)
     if rule != "orthogonal" and damping is None:
         raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")
     if rule == "natural" and momentum is not None:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_tags._base import devices
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis import Analysis, analyse
-from kfac_tags.estimation.forward import Forward, Leaves
+from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.report.calls import bind
@@ -66,7 +67,7 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
             NonFinite(what, analysis.names[i], lines.get(i, describe(analysis.loss))) for i in bad
         ]
 
-    @devices.compiled
+    @meshes.compiled
     def evaluate(params: Any, batch: Any) -> Any:
         forward = Forward(analysis, params, batch, quiet=True)
         values = forward.run(analysis.graph, forward.params, read=[v for *_, v in sites])[1]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from kfac_tags._base.devices import without_shardings
 from kfac_tags._base.errors import FallbackError
 from kfac_tags._base.flags import lenient
+from kfac_tags._base.meshes import without_shardings
 from kfac_tags.blocks.factors import Dense
 from kfac_tags.blocks.layout import Block
 from kfac_tags.estimation.analyser import Analyser, fallback_message

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from kfac_tags._base.devices import AxisName, without_shardings
+from kfac_tags._base.devices import AxisName
 from kfac_tags._base.errors import FallbackWarning, check_loss, describe, warn
+from kfac_tags._base.meshes import without_shardings
 from kfac_tags.tracer.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import trace
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from kfac_tags._base import devices, versions
+from kfac_tags._base import devices, meshes, versions
 from kfac_tags.tracer.graph import subjaxprs
 from kfac_tags.tracer.tracing import PerShape
 
@@ -30,21 +30,13 @@ class ShardedLoss:
     def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
         self.__wrapped__ = loss
         self._given: dict[Hashable, tuple[Any, list[PartitionSpec]]] = {}  # by the arguments' tree
-        self._placed: dict[Hashable, dict[int, NamedSharding]] = {}  # by the parameters' tree
         self._needs_types = PerShape(self._fails_without_types)
 
     def expect(self, params: Any, batch: Any) -> None:
         """Notes the shardings of the arguments as the user gave them."""
         leaves, tree = jax.tree.flatten((params, batch))
-        if (mesh := devices.mesh_of(leaves)) is not None and mesh.explicit_axes:
+        if (mesh := meshes.mesh_of(leaves)) is not None and mesh.explicit_axes:
             self._given[tree] = mesh, [jax.typeof(a).sharding.spec for a in leaves]
-        own, tree = jax.tree.flatten(params)
-        if known := {i: found for i, a in enumerate(own) if (found := devices.sharding_of(a))}:
-            self._placed[tree] = known
-
-    def shardings(self, params: Any) -> dict[int, NamedSharding]:
-        """Those that the leaves were last seen with. Inside `jit`, automatic axes hide them."""
-        return self._placed.get(jax.tree.structure(params), {})
 
     def __call__(self, params: Any, batch: Any) -> Any:
         leaves, tree = jax.tree.flatten((params, batch))
@@ -58,7 +50,7 @@ class ShardedLoss:
 
     def _fails_without_types(self, params: Any, batch: Any) -> bool:
         mesh = self._given[jax.tree.structure((params, batch))][0]
-        shapes = jax.tree.map(lambda a: devices.shape_of(jax.typeof(a)), (params, batch))
+        shapes = jax.tree.map(lambda a: meshes.shape_of(jax.typeof(a)), (params, batch))
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         try:
             with jax.sharding.use_abstract_mesh(automatic):
@@ -75,7 +67,7 @@ def _typed(aval: Any, mesh: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
         return n % math.prod(mesh.shape[name] for name in devices.axis_names(names)) == 0
 
     kept = (names if fits(n, names) else None for n, names in zip(aval.shape, spec))
-    return devices.shape_of(aval).update(sharding=NamedSharding(mesh, PartitionSpec(*kept)))
+    return meshes.shape_of(aval).update(sharding=NamedSharding(mesh, PartitionSpec(*kept)))
 
 
 def _retraced(function: Callable[..., Any], mesh: Any, types: Any, args: Any) -> Any:
@@ -139,7 +131,7 @@ def _constrained(a: Any, like: Any) -> Any:
 
 def _without_shardings(body: Any, mesh: Any) -> Any:
     inner = versions.unpack(body)[0]
-    types = (devices.shape_of(var.aval) for var in inner.invars)
+    types = (meshes.shape_of(var.aval) for var in inner.invars)
     closed = jax.make_jaxpr(functools.partial(_evaluate, body, mesh))(*types)
     return versions.unpack(closed)[0] if inner is body else closed
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.estimation.forward import Leaves
+from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.estimation.squares import Parts
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.spectra import eigh

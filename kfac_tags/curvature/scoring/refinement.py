@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.curvature.exact import ExactOperator
 from kfac_tags.curvature.operators import ravel_leaves
-from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.squares import Parts
 
 

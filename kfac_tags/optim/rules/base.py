@@ -7,16 +7,15 @@ from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 from jax import Array
 
 from kfac_tags._base.errors import check_count, check_number, here
-from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.observation import Observation, Request
-from kfac_tags.optim.settings import Due
+from kfac_tags.optim.schedules import Due
 
 
 class RuleState(Protocol):
@@ -50,7 +49,7 @@ State = TypeVar("State", bound=RuleState)
 
 @dataclasses.dataclass(frozen=True)
 class Rule(abc.ABC, Generic[State]):
-    """Turns gradients into directions. A step calls `due`, `request`, `refresh` and `apply`.
+    """Turns gradients into directions. A step calls `due`, `request` and `update`.
 
     After an observation that is not healthy, a rule leaves its state as it was.
     """
@@ -70,6 +69,11 @@ class Rule(abc.ABC, Generic[State]):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
+
+    @property
+    def reads_layers(self) -> bool:
+        """Whether the rule measures the layers' inputs and cotangents."""
+        return True
 
     def measured(self, analysis: Analysis) -> Layout:
         """The blocks and the diagonals that the rule keeps sums for."""
@@ -103,11 +107,12 @@ class Rule(abc.ABC, Generic[State]):
         """What the step is to measure on its batch."""
 
     @abc.abstractmethod
-    def refresh(
-        self, state: State, observed: Observation, damping: Damping, due: RefreshDue
-    ) -> State:
-        """Takes in the observed sums, renews the inverses if that is `due`, and counts the step."""
-
-    @abc.abstractmethod
-    def apply(self, state: State, observed: Observation, gradient: Leaves) -> tuple[Leaves, State]:
+    def update(
+        self,
+        state: State,
+        observed: Observation,
+        gradient: Leaves,
+        damping: Damping,
+        due: RefreshDue,
+    ) -> tuple[Leaves, State]:
         """The preconditioned `gradient`, which keeps its sign, and the next state."""

@@ -8,14 +8,14 @@ from jax import Array
 
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import Curvature, EstimatorState
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Leaves
 from kfac_tags.estimation.measure import measure
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
-from kfac_tags.optim.settings import Due, is_due, when
+from kfac_tags.optim.schedules import Due, is_due, when
 
 _LONGEST_CURVATURE_PERIOD, _LONGEST_INVERSE_PERIOD = 8, 16
 
@@ -50,13 +50,14 @@ class Natural(Rule[PreconditionerState]):
     def request(self, state: PreconditionerState, batch: SplitBatch, due: RefreshDue) -> Request:
         return Request(state.sums, self.decay, state.key, state.steps, due.factors, measure)
 
-    def refresh(
+    def update(
         self,
         state: PreconditionerState,
         observed: Observation,
+        gradient: Leaves,
         damping: Damping,
         due: RefreshDue,
-    ) -> PreconditionerState:
+    ) -> tuple[Leaves, PreconditionerState]:
         devices = observed.batch.devices
         inverse = when(
             due.inverses is not False and observed.healthy & due.inverses,
@@ -69,10 +70,5 @@ class Natural(Rule[PreconditionerState]):
             lambda: state.inverse,
         )
         steps = state.steps + observed.healthy
-        return PreconditionerState(steps, state.key, *devices.shard((observed.sums, inverse)))
-
-    def apply(
-        self, state: PreconditionerState, observed: Observation, gradient: Leaves
-    ) -> tuple[Leaves, PreconditionerState]:
-        layout, placed = observed.batch.analysis.layout, observed.batch.like_parameters
-        return placed(statistics.multiply(layout, state.inverse, placed(gradient))), state
+        direction = statistics.multiply(observed.batch.analysis.layout, inverse, gradient)
+        return direction, PreconditionerState(steps, state.key, observed.sums, inverse)

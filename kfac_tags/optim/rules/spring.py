@@ -19,12 +19,12 @@ from jax import Array, lax
 from kfac_tags._base.errors import describe
 from kfac_tags._base.numerics import quotient, reciprocal
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.layout import Layout
+from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation import centring
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Forward, Leaves, coloured
+from kfac_tags.estimation.forward import Forward, coloured
 from kfac_tags.estimation.jacobian import Jacobian, check_cost
 from kfac_tags.estimation.measure import measure
 from kfac_tags.kernels import grams
@@ -32,7 +32,7 @@ from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
-from kfac_tags.optim.settings import Due, Setting, value_at
+from kfac_tags.optim.schedules import Due, Setting, value_at
 from kfac_tags.tags import families
 
 MOMENTUM = 0.9
@@ -74,33 +74,30 @@ class Spring(Rule[SpringState]):
     def request(self, state: SpringState, batch: SplitBatch, due: RefreshDue) -> Request:
         return Request(state.sums, self.decay, state.steps, state.steps, False, measure)
 
-    def refresh(
-        self, state: SpringState, observed: Observation, damping: Damping, due: RefreshDue
-    ) -> SpringState:
-        return state
-
     def size(self, gradient: Leaves, direction: Leaves) -> Array:
         return dot(direction, direction)
 
-    def apply(
-        self, state: SpringState, observed: Observation, gradient: Leaves
+    def update(
+        self,
+        state: SpringState,
+        observed: Observation,
+        gradient: Leaves,
+        damping: Damping,
+        due: RefreshDue,
     ) -> tuple[Leaves, SpringState]:
         batch = observed.batch if observed.batch.kept else observed.batch.keeping(heard=False)
         assert batch.kept is not None
         layout, is_own = batch.analysis.layout, observed.evaluation.loss is not None
-        momentum, damping = (
-            value_at(setting, state.steps, layout.dtype)
-            for setting in (self.momentum, self.damping)
-        )
+        momentum, ridge = value_at(self.momentum, state.steps, layout.dtype), damping.value
         system, last = _System(batch, batch.kept), layout.numbered(state.direction)
         if is_own and _can_read_derivatives(batch.analysis):
             derivatives, rest = system.derivatives()
-            scale = reciprocal(damping)
+            scale = reciprocal(ridge)
         else:
             self._check_damped(batch.analysis)
-            derivatives, rest, scale = jnp.zeros_like(damping), gradient, 1 / damping
+            derivatives, rest, scale = jnp.zeros_like(ridge), gradient, 1 / ridge
         start = {i: momentum * last[i] + scale * rest[i].astype(layout.dtype) for i in last}
-        direction = system.solve(derivatives, start, damping)
+        direction = system.solve(derivatives, start, ridge)
 
         healthy = observed.healthy & jnp.isfinite(dot(direction, direction))
         kept = {i: jnp.where(healthy, a, last[i]) for i, a in direction.items()}

@@ -6,12 +6,14 @@ A matrix is drawn with elements of about `1 / √fan_in`, and moves by that much
 import collections
 import dataclasses
 import math
+import types
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.graph_matcher.heads import find_heads
+from kfac_tags.graph_matcher.matching import Match
 from kfac_tags.graph_matcher.matrices import Matrix
 
 VECTOR_SIZE = 0.3  # of the step of a scale or a shift
@@ -23,17 +25,22 @@ class Roles(NamedTuple):
     """Hidden blocks are orthogonalised, and everything else takes Adam's step."""
 
     layout: Layout  # the hidden blocks, and as diagonals the leaves that they do not fill
-    of_blocks: dict[Block, float]  # the root mean square of a step at a rate of 1
-    of_leaves: dict[int, float]  # Adam's rate, as a multiple of the rate
+    of_blocks: Mapping[Block, float]  # the root mean square of a step at a rate of 1
+    of_leaves: Mapping[int, float]  # Adam's rate, as a multiple of the rate
+
+    @property
+    def hidden(self) -> Layout:
+        """The blocks alone. Only they have factors."""
+        return dataclasses.replace(self.layout, diagonals=())
 
 
-def assign_roles(analysis: Analysis) -> Roles:
+def assign_roles(match: Match, layout: Layout) -> Roles:
     """Every block is hidden, but for embeddings and output layers.
 
     Their rows or columns are seen at very different rates, which orthogonalising would even out.
     """
-    layout, match, heads = analysis.layout, analysis.match, find_heads(analysis.match)
-    of_blocks, of_leaves = {}, dict.fromkeys(analysis.params, VECTOR_SIZE)
+    heads = find_heads(match)
+    of_blocks, of_leaves = {}, dict.fromkeys(sorted(layout.trained), VECTOR_SIZE)
     covered: collections.Counter[int] = collections.Counter()
     for use in match.elementwise:
         # A table of positions is an embedding, also where it is added whole and not indexed.
@@ -53,7 +60,7 @@ def assign_roles(analysis: Analysis) -> Roles:
             covered.update(matrix.covers)
     rest = {i: size for i, size in of_leaves.items() if covered[i] < math.prod(layout.shapes[i])}
     hidden = dataclasses.replace(layout, blocks=tuple(of_blocks), diagonals=tuple(rest))
-    return Roles(hidden, of_blocks, rest)
+    return Roles(hidden, types.MappingProxyType(of_blocks), types.MappingProxyType(rest))
 
 
 def _lightened(block: Block) -> Block:

@@ -1,0 +1,106 @@
+"""The inverse fourth root of symmetric matrices, from a fixed number of matrix products.
+
+It is a coupled Newton iteration (Guo and Higham, 2006). From `M = A` and `X = I`, each step takes
+a quadratic polynomial `T` of `M`, and sets
+
+    X = X T,    M = T² M T².
+
+So `M = X⁴ A` throughout, and `X` tends to `A^(-1/4)` as `M` tends to `I`. Each polynomial is the
+one that narrows the range of `M`'s eigenvalues the most, which is the idea of Polar Express (Amsel
+et al., 2025). Four or five steps then serve any matrix, in a program that needs no solver and no
+decision by the host.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kfac_tags._base.numerics import per_group, reciprocal
+from kfac_tags.kernels.products import matmul, split_matmul
+
+_TOLERANCES = {np.dtype("float32"): 1e-3, np.dtype("float64"): 1e-10}  # of a root's eigenvalues
+_MARGIN = 1.01  # by which rounding may lift the largest eigenvalue
+_NARROWEST = 0.999  # the fit of a polynomial is singular on a range that starts nearer to 1
+
+
+def least_ridge(width: int, dtype: Any) -> float:
+    """The ridge below which rounding could make a matrix of mean eigenvalue 1 indefinite.
+
+    The largest eigenvalue is at most `width`. An accelerator's products keep 16 bits of float32,
+    and their errors add up at random.
+    """
+    if dtype == jnp.float32:
+        return 2.0**-14 * width**0.5
+    return 16 * float(jnp.finfo(dtype).eps) * width
+
+
+def inverse_fourth_root(stack: Array, ridge: Array, least: float) -> Array:
+    """`(A + ridge · I)^(-1/4)` for each positive semi-definite `A` in `stack` [group, n, n].
+
+    Args:
+        ridge: one number for each group.
+        least: a lower bound of `ridge / trace(A)`, which sets the number of steps.
+    """
+    eye = jnp.eye(stack.shape[-1], dtype=stack.dtype)
+    scale = reciprocal((stack * eye).sum((1, 2)) + ridge)
+    scaled = per_group(stack + per_group(eye[None], ridge), scale)
+    iterate = functools.partial(_iterate, _polynomials(least / (1 + least), stack.dtype))
+    on_accelerator = split_matmul if stack.dtype == jnp.float32 else matmul
+    root = lax.platform_dependent(
+        scaled,
+        cpu=functools.partial(iterate, matmul),
+        default=functools.partial(iterate, on_accelerator),
+    )
+    return per_group(root, scale**0.25)
+
+
+def _iterate(
+    polynomials: np.ndarray, product: Callable[[Array, Array], Array], matrix: Array
+) -> Array:
+    """The inverse fourth root of matrices whose eigenvalues lie in the polynomials' range."""
+    eye = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+    def evaluate(coefficients: Any, matrix: Array) -> Array:
+        a, b, c = coefficients
+        return a * eye + b * matrix + c * product(matrix, matrix)
+
+    def step(carry: Any, coefficients: Any) -> tuple[Any, None]:
+        root, multiplier, matrix = carry
+        square = product(multiplier, multiplier)
+        # Multiplied from both sides, the matrix stays definite however the multiplier is rounded.
+        matrix = product(product(square, matrix), square)
+        multiplier = evaluate(coefficients, matrix)
+        return (product(root, multiplier), multiplier, matrix), None
+
+    first = evaluate(polynomials[0], matrix)
+    return lax.scan(step, (first, first, matrix), polynomials[1:])[0][0]
+
+
+@functools.cache
+def _polynomials(lowest: float, dtype: np.dtype) -> np.ndarray:
+    """The coefficients [step, 3] that bring all eigenvalues from `lowest` to 1 close to 1."""
+    steps, highest, error = [], 1.0, np.inf
+    while error > _TOLERANCES[dtype]:
+        highest *= _MARGIN if error > 1 - _NARROWEST else 1
+        coefficients, error = _best_quadratic(min(lowest / highest, _NARROWEST))
+        steps.append(coefficients / highest ** (np.arange(3) + 0.25))
+        lowest, highest = (1 - error) ** 4, (1 + error) ** 4
+    return np.array(steps, dtype)
+
+
+def _best_quadratic(lowest: float) -> tuple[np.ndarray, float]:
+    """The `T` for which `x^(1/4) T(x)` strays least from 1 on [`lowest`, 1], and by how much.
+
+    Remez's exchange finds it: the error alternates in sign at both ends and two inner extrema.
+    """
+    inner = lowest + (1 - lowest) * np.array([0.25, 0.75])
+    for _ in range(20):
+        x = np.array([lowest, *inner, 1])
+        system = np.column_stack([x[:, None] ** (np.arange(3) + 0.25), [1, -1, 1, -1]])
+        a, b, c, error = np.linalg.solve(system, np.ones(4))
+        inner = np.sort(np.roots([9 * c, 5 * b, a]).real)
+    return np.array([a, b, c]), abs(error)

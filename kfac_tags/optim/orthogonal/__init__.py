@@ -1,0 +1,1 @@
+"""The orthogonal update. It needs a layout and a gradient, and no loss."""
