@@ -41,13 +41,11 @@ def least_ridge(width: int, dtype: Any) -> float:
 def inverse_fourth_root(stack: Array, ridge: Array, least: float) -> Array:
     """`(A + ridge · I)^(-1/4)` for each positive semi-definite `A` in `stack` [group, n, n].
 
-    Args:
-        ridge: one number for each group.
-        least: a lower bound of `ridge / trace(A)`, which sets the number of steps.
+    `least` is a lower bound of `ridge / trace(A)`, which sets the number of steps.
     """
     eye = jnp.eye(stack.shape[-1], dtype=stack.dtype)
     scale = reciprocal((stack * eye).sum((1, 2)) + ridge)
-    scaled = per_group(stack + per_group(eye[None], ridge), scale)
+    scaled = per_group(stack + ridge * eye, scale)
     iterate = functools.partial(_iterate, _polynomials(least / (1 + least), stack.dtype))
     on_accelerator = split_matmul if stack.dtype == jnp.float32 else matmul
     root = lax.platform_dependent(

@@ -31,9 +31,9 @@ def test_algebra_equals_that_of_the_dense_matrix(groups, n, limit):
     def found():
         factor = Factor.of(form.gram(rows))
         values, vectors = factor.eigen()
-        squared = Factor.of(vectors.with_eigenvalues(values**2))
+        squared = vectors.from_left(values[..., None] ** 2 * vectors.transposed().from_left(other))
         back = vectors.transposed().rotate(vectors.rotate(rows))
-        products = factor.from_left(other), factor.from_right(other.mT), squared.from_left(other)
+        products = factor.from_left(other), factor.from_right(other.mT), squared
         return factor.diagonal(), jnp.sort(values), *products, back
 
     products = dense @ other, other.mT @ dense, dense @ dense @ other

@@ -75,34 +75,23 @@ def roots(
 ) -> Pairs:
     """`L` and `R` of each block at step `count`. One that is not finite stays as it was `last`."""
     arrays, tree = jax.tree.flatten(statistics.unscaled(sums))
-    factors, dtype = list(map(Factor.of, arrays)), sums.weight.dtype
-    widest = max((a.shape[1] for a in arrays if a.ndim == 3), default=1)
     # A damping that is known now saves the iterations that a smaller one would need.
     known = damping if isinstance(damping, int | float) else 0.0
-    ridge = value_at(damping, count, dtype)
+    root = functools.partial(_root, value_at(damping, count, sums.weight.dtype), known)
+    found = map_stacked(root, [(a,) for a in arrays], devices)
 
-    def of_stack(stack: Array, scale: Array, ridge: Array) -> Array:
-        width = stack.shape[1]
-        # The block of a wider factor may hold all of its trace.
-        most = widest if width in cut else width
-        least = max(known, least_ridge(width, dtype)) / most
-        return inverse_fourth_root(per_group(stack, scale), ridge, least)
-
-    cut = {p.shape[1] for f in factors for p in f.pieces() if p.shape[1] < f.array.shape[1]}
-    scales = [reciprocal(factor.diagonal().mean(-1)) for factor in factors]
-    ridges = [jnp.maximum(ridge, least_ridge(a.shape[1], dtype)) for a in arrays]
-    operands = [
-        (piece, jnp.repeat(scale, len(piece) // len(scale)), jnp.full(len(piece), own))
-        for factor, scale, own in zip(factors, scales, ridges)
-        for piece in factor.pieces()
-    ]
-    found = iter(map_stacked(of_stack, operands, devices))
-
-    def renewed(factor: Factor, scale: Array, old: Array) -> Array:
-        if pieces := factor.pieces():
-            new = factor.joined([next(found) for _ in pieces])
-        else:
-            new = (factor.scaled(scale) + jnp.maximum(ridge, least_ridge(1, dtype))) ** -0.25
+    def if_finite(new: Array, old: Array) -> Array:
         return jnp.where(jnp.isfinite(new.sum(tuple(range(1, new.ndim)), keepdims=True)), new, old)
 
-    return jax.tree.unflatten(tree, map(renewed, factors, scales, jax.tree.leaves(last)))
+    return jax.tree.map(if_finite, jax.tree.unflatten(tree, found), last)
+
+
+def _root(damping: Array, least_damping: float, array: Array) -> Array:
+    """`(A / mean eigenvalue + damping · I)^(-1/4)` for a stored factor `A`."""
+    factor, n = Factor.of(array), array.shape[1]
+    factor = Factor.of(factor.scaled(reciprocal(factor.diagonal().mean(-1))))
+    if not (pieces := factor.pieces()):
+        return (factor.array + jnp.maximum(damping, least_ridge(1, array.dtype))) ** -0.25
+    floor = least_ridge(n, array.dtype)
+    ridge, least = jnp.maximum(damping, floor), max(least_damping, floor) / n
+    return factor.joined([inverse_fourth_root(piece, ridge, least) for piece in pieces])
