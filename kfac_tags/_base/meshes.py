@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -141,3 +142,13 @@ _replicated = compiled(lambda tree: replicate(mesh_of(tree), tree))
 def gathered(tree: Any) -> Any:
     """`tree`, whole on each device of its mesh, so that every process can read it."""
     return tree if mesh_of(tree) is None else _replicated(tree)
+
+
+def spans_hosts(tree: Any) -> bool:
+    """Whether some array of `tree` lies partly on the devices of another process."""
+    return not all(getattr(a, "is_fully_addressable", True) for a in jax.tree.leaves(tree))
+
+
+def on_host(array: Any) -> np.ndarray:
+    """`array` in NumPy. If it spans hosts, all of them must call this."""
+    return np.asarray(gathered(array) if spans_hosts(array) else array)

@@ -16,11 +16,12 @@ from jax import Array
 from kfac_tags._base import devices, meshes
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.factors import Kronecker
+from kfac_tags.blocks.factors import Factor, Kronecker
 from kfac_tags.blocks.formats import check_format, if_known
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
 from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.kernels.stacks import map_stacked
 
 
 class Spectrum(NamedTuple):
@@ -34,12 +35,17 @@ def _is_concrete(tree: Any) -> bool:
 
 @meshes.compiled
 def decompose(curvature: Curvature) -> Spectrum:
+    def eigen(array: Array) -> tuple[Array, Array]:
+        values, vectors = Factor.of(array).eigen()
+        return values, vectors.array
+
+    sharing = devices.Devices(mesh=meshes.mesh_of(curvature))
+    found = map_stacked(eigen, [(a,) for pair in curvature.blocks.values() for a in pair], sharing)
     spectrum = Spectrum({}, dict(curvature.diagonals))
-    for name, pair in curvature.blocks.items():
-        (a, left), (b, right) = (factor.eigen() for factor in Kronecker.of(pair))
-        spectrum.bases[name] = left.array, right.array
+    for name, (a, left), (b, right) in zip(curvature.blocks, found[::2], found[1::2]):
+        spectrum.bases[name] = left, right
         spectrum.values[name] = a[:, :, None] * b[:, None]
-    return devices.Devices(mesh=meshes.mesh_of(curvature)).spread(spectrum)
+    return sharing.spread(spectrum)
 
 
 def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:

@@ -23,7 +23,9 @@ from kfac_tags.estimation.forward import Forward, coloured, weighted, whitened
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.signs import check_signs
 from kfac_tags.estimation.splitting import SUM, Weight
+from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
+from kfac_tags.tracer.forward_mode import pushforward
 
 MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 Product = Callable[[Forward, Leaves], Leaves]
@@ -39,7 +41,7 @@ def _hessian(forward: Forward, vector: Leaves) -> Leaves:
     def scalar(params: Leaves) -> Array:
         return forward.run(forward.analysis.program.original, params, reverse=True)[0][0]
 
-    return jax.jvp(jax.grad(scalar), (forward.params,), (forward.like_params(vector),))[1]
+    return pushforward(jax.grad(scalar), forward.params)(forward.like_params(vector))
 
 
 def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
@@ -72,9 +74,9 @@ class _Products:
         else:
 
             def of_part(forward: Forward, _: Index) -> Totals[Any, Array]:
-                product = jax.vmap(functools.partial(self._product, forward))
+                product = functools.partial(self._product, forward)
                 means = centring.mean_scores(forward) if self._product is _ggn else ()
-                images = product({i: vectors[i] for i in forward.params})
+                images = map_model(product, {i: vectors[i] for i in forward.params})
                 return Totals((images, [(m.gradient, m.mass) for m in means]), forward.count)
 
             split = SplitBatch(analyser, params, batch)
@@ -110,11 +112,8 @@ def _hessian_of(
     def of_trained(trained: Leaves) -> Array:
         return scalar(jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]))
 
-    def product(vector: Leaves) -> Leaves:
-        tangent = {i: vector[i].astype(a.dtype) for i, a in trained.items()}
-        return jax.jvp(jax.grad(of_trained), (trained,), (tangent,))[1]
-
-    return jax.vmap(product)(vectors)
+    tangents = {i: vectors[i].astype(a.dtype) for i, a in trained.items()}
+    return map_model(pushforward(jax.grad(of_trained), trained), tangents)
 
 
 @meshes.compiled
@@ -177,7 +176,9 @@ class ExactOperator(Operator):
         products = self.products
         batches = self.batches.batches if isinstance(self.batches, _Stream) else self.batches
         read = streams.read(products.name, batches, products.progress)
-        found = streams.add_up(products.of_batch(self.params, batch, vectors) for batch in read)
+        found = streams.add_up(
+            lambda _, batch: products.of_batch(self.params, batch, vectors), read
+        )
         return _images(found, vectors)
 
     def __matmul__(self, vector: Any) -> Any:

@@ -1,6 +1,6 @@
 """K-FAC and EK-FAC over a data set."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import chex
@@ -130,14 +130,13 @@ class Fitting:
             found = streams.Weighted.of(weight, means, sums, split.analysis.layout.dtype)
             return split.devices.spread(found)
 
-        def results() -> Iterator[streams.Weighted]:
-            for i, batch in enumerate(streams.read(self._caller, self._batches, self._progress)):
-                analyser.expect(self._params, batch)
-                if i == 0 and bases is None:
-                    check_signs(analyser, self._params, batch)
-                yield of_batch(self._params, batch, bases, self._key, i)
+        def result(number: int, batch: Any) -> streams.Weighted:
+            analyser.expect(self._params, batch)
+            if number == 0 and bases is None:
+                check_signs(analyser, self._params, batch)
+            return of_batch(self._params, batch, bases, self._key, number)
 
-        return streams.add_up(results())
+        return streams.add_up(result, streams.read(self._caller, self._batches, self._progress))
 
 
 @jax.jit

@@ -36,6 +36,7 @@ from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.squares import Parts, Squares
+from kfac_tags.kernels.products import product_rounding
 from kfac_tags.tracer.tracing import signature
 
 MAX_QUERY_BYTES = 2**31
@@ -159,6 +160,13 @@ class Influence:
         self.analyser.expect(self.params, args[-1])
         return method(*args)
 
+    def _journal(self, folder: Folder, job: Any) -> Journal:
+        def rounding(batch: Any) -> float:
+            analysis = self.analyser.for_examples.for_batch(self.params, batch)
+            return max(analysis.rounding, product_rounding(analysis.layout.dtype))
+
+        return Journal(folder, job, self.params, rounding)
+
     def _groups(
         self, loss: LossFunction | None, rank: int | None, queries: Any, max_bytes: int
     ) -> list[np.ndarray]:
@@ -189,7 +197,7 @@ class Influence:
         streams.check_batches(scan.caller, scan.batches, again=len(groups) > 1)
         if checkpoints is not None:
             job = queries, per_token, rank or 0, len(groups)
-            scan = scan._replace(journal=Journal(checkpoints, job))
+            scan = scan._replace(journal=self._journal(checkpoints, job))
 
         def of_group(number: int, chosen: np.ndarray) -> T:
             self.analyser.expect(self.params, queries)
@@ -252,7 +260,7 @@ class Influence:
         """[example]: each example's score with itself as the query. Wrong labels score high."""
         check_format(self.curvature.format)
         streams.check_batches("self_influence", batches)
-        journal = None if checkpoints is None else Journal(checkpoints, "self_influence")
+        journal = None if checkpoints is None else self._journal(checkpoints, "self_influence")
         score: Any = functools.partial(self._call, self._own_scores, self._inverse())
         if self.refinement is not None:
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import ConvergenceWarning, check_count, check_number, warn
 
 Product = Callable[[Array], Array]
@@ -118,7 +119,7 @@ def top_eigenpairs(
             new = new[sizes > 1e-8 * sizes.max()][: start.shape[1] - len(basis)]
         padded = np.pad(new, [(0, k - len(new)), (0, 0)]).astype(start.dtype)
         basis = np.vstack([basis, new])
-        images = np.vstack([images, np.asarray(products(jnp.asarray(padded)))[: len(new)]])
+        images = np.vstack([images, meshes.on_host(products(jnp.asarray(padded)))[: len(new)]])
         values, mix = np.linalg.eigh((basis @ images.T + images @ basis.T) / 2)
         values, mix = values[::-1], mix.T[::-1]
         vectors = mix[:k] @ basis

@@ -75,7 +75,7 @@ class Operator(abc.ABC):
             if np.iscomplexobj(columns):
                 return times(columns.real) + 1j * times(columns.imag)
             rows = np.asarray(columns, self._dtype).reshape(self.size, -1).T
-            return np.array(self._products(rows)).T.reshape(columns.shape)
+            return meshes.on_host(self._products(rows)).T.reshape(columns.shape).copy()
 
         products = dict.fromkeys(("matvec", "rmatvec", "matmat", "rmatmat"), times)
         return LinearOperator((self.size, self.size), dtype=self._dtype, **products)

@@ -20,6 +20,7 @@ from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.splitting import Plan
 from kfac_tags.estimation.squares import Parts, Squares
+from kfac_tags.kernels.mapping import map_model
 from kfac_tags.tags.losses import squared_error
 
 _ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken at once
@@ -74,16 +75,15 @@ def variances(forward: Forward, spread: Spread, _: None) -> Predictive:
         cotangent = jnp.broadcast_to(one, (outer, count, stride)).reshape(mean.shape)
         return jnp.asarray(sum(squares([(cotangent,)]).values()))
 
-    at_once = _at_once(forward, 0) if squares.is_light else None
-    found = lax.map(variance, jnp.arange(outer * stride), batch_size=at_once)
+    at_once = _at_once(forward, 0) if squares.is_light else 1
+    found = map_model(variance, jnp.arange(outer * stride), at_once)
     return Predictive(mean, found.reshape(outer, stride, count).mT.reshape(mean.shape))
 
 
-def _at_once(forward: Forward, more: int) -> int | None:
+def _at_once(forward: Forward, more: int) -> int:
     """How many backward passes to take together, if each holds `more` than its cotangents."""
     each = more + sum(math.prod(use.y.stacked_shape) for use in forward.analysis.match.uses)
-    count = min(_ELEMENTS // max(each, 1), 64)
-    return count if count > 1 else None
+    return min(max(_ELEMENTS // max(each, 1), 1), 64)
 
 
 def covariance(forward: Forward, spread: Spread, _: None) -> Array:
@@ -101,7 +101,7 @@ def covariance(forward: Forward, spread: Spread, _: None) -> Array:
         direction = spread.basis.with_values(spread.variances, forward.pull([(one,)])[0])
         return forward.push(direction, exactly=True)[0][0].ravel()
 
-    found = lax.map(column, jnp.arange(mean.size), batch_size=_at_once(forward, layout.size))
+    found = map_model(column, jnp.arange(mean.size), _at_once(forward, layout.size))
     return ((found + found.T) / 2).reshape(mean.shape * 2)
 
 

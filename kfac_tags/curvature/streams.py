@@ -4,11 +4,12 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_tags._base.errors import here
@@ -41,10 +42,15 @@ class Weighted(NamedTuple):
         return jax.tree.map(lambda a: a / self.divisor, self.means)
 
 
-def add_up(results: Iterable[Weighted]) -> Weighted:
-    """The sum of `results`, of which it holds one at a time."""
-    # Waiting keeps the batches from piling up in the queue of the device.
-    return functools.reduce(lambda a, b: jax.block_until_ready(_add(a, b)), results)
+def add_up(of_batch: Callable[[int, Any], Weighted], batches: Iterable[Any]) -> Weighted:
+    """The sum of the results of the numbered `batches`, of which it holds one at a time."""
+    total = None
+    for number, batch in enumerate(batches):
+        # The next batch was loaded while the device worked. Waiting now keeps its queue short.
+        jax.block_until_ready(total)
+        total = of_batch(number, batch) if total is None else _add(total, of_batch(number, batch))
+    assert total is not None
+    return total
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -82,7 +88,8 @@ def read(caller: str, batches: Iterable[Any], progress: bool = False) -> Iterato
     count, start = 0, time.monotonic()
     for count, batch in enumerate(batches, 1):
         signature((batch,))  # names a leaf that is no array
-        yield batch
+        # A loader may refill its buffers while the device still reads them.
+        yield jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, batch)
         if progress:
             seconds = time.monotonic() - start
             print(f"\r{caller}: batch {count}{total}, {seconds:.0f} s", end="", file=sys.stderr)

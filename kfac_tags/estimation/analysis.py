@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from kfac_tags._base import paths
 from kfac_tags._base.meshes import without_shardings
@@ -21,7 +22,7 @@ from kfac_tags.graph_matcher.matrices import closure
 from kfac_tags.graph_matcher.uses import Use
 from kfac_tags.tags.families import Unknown
 from kfac_tags.tags.primitives import with_role
-from kfac_tags.tracer.dataflow import Flow
+from kfac_tags.tracer.dataflow import Flow, is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
 
 
@@ -140,6 +141,13 @@ class Analysis:
         """The nodes between the parameters and the losses."""
         facts = self.match.facts
         return {facts.producer[v] for v in facts.live & facts.trained if v in facts.producer}
+
+    @functools.cached_property
+    def rounding(self) -> float:
+        """The machine epsilon of the coarsest type between the parameters and the losses."""
+        values = [*self.params.values(), *(var for node in self.path for var in node.outputs)]
+        cuts = [n.params["mantissa_bits"] for n in self.path if n.name == "reduce_precision"]
+        return 2.0 ** -min(cuts + [jnp.finfo(var.dtype).nmant for var in values if is_float(var)])
 
     @functools.cached_property
     def is_affine(self) -> bool:

@@ -8,10 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from kfac_tags._base import devices
-from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags._base.numerics import quotient
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation import tangents
@@ -19,10 +17,10 @@ from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.uses import Use
-from kfac_tags.kernels.reductions import dot, total
+from kfac_tags.kernels.reductions import total
 from kfac_tags.tags.families import Loss, Score, Unknown
 from kfac_tags.tracer import effects
-from kfac_tags.tracer.dataflow import is_float
+from kfac_tags.tracer.forward_mode import Substitutes
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
 from kfac_tags.tracer.products import loss_variables, read_loss
@@ -190,77 +188,22 @@ class Forward:
         return self._backward(0, list(map(devices.typed_like, flat, self._inputs)))
 
     def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
-        """How the inputs of each loss change along `direction`.
+        """How the inputs of each loss change along `direction`. See `tangents.push`."""
 
-        A model that JAX can only differentiate backwards gets central differences. If the result is
-        wanted `exactly`, more is tried first, and differences are reported.
-        """
-        flat = iter(self._tangents(self.like_params(direction), exactly))
-        return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
-
-    def _inputs_at(self, params: Leaves) -> list[Array]:
-        values = self.run(self.analysis.graph, params, read=self._ends)[1]
-        return [values[var] for var in self._ends]
-
-    def _tangents(self, direction: Leaves, exactly: bool) -> list[Array]:
         def backward(cotangents: list[Array]) -> Leaves:
             return self._backward(0, cotangents)[0]
 
-        # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
-        def transposed(direction: Leaves) -> list[Array]:
-            return jax.linear_transpose(backward, self._inputs)(direction)[0]
+        def forward_mode(substitutes: Substitutes, direction: Leaves) -> list[Array]:
+            def inputs_at(params: Leaves) -> list[Array]:
+                options = {"read": self._ends, "applies": substitutes.applies}
+                values = self.run(self.analysis.graph, params, **options)[1]
+                return [values[var] for var in self._ends]
 
-        def forward_mode(direction: Leaves) -> list[Array]:
-            return jax.jvp(self._inputs_at, (self.params,), (direction,))[1]
+            return jax.jvp(inputs_at, (self.params,), (direction,))[1]
 
-        # A user's backward rule need not be linear. This takes its slope at zero.
-        def twice_backward(direction: Leaves) -> list[Array]:
-            return jax.vjp(backward, [jnp.zeros_like(a) for a in self._inputs])[1](direction)[0]
-
-        if tangents.is_plain(self.analysis):
-            return transposed(direction)
-        ways = [transposed, *[forward_mode] * tangents.has_forward_mode(self.analysis)]
-        ways += [twice_backward] * exactly
-        if way := tangents.first_that_traces(ways, direction):
-            return way(direction)
-        if exactly and sum(a.size for a in self._inputs) <= tangents.MOST_PASSES:
-            flat, unravel = ravel_pytree(self._inputs)
-
-            def element(index: Array) -> Array:
-                one = unravel(jax.nn.one_hot(index, flat.size, dtype=flat.dtype))
-                return dot(backward(list(map(devices.typed_like, one, self._inputs))), direction)
-
-            return unravel(lax.map(element, jnp.arange(flat.size)).astype(flat.dtype))
-        if exactly:
-            warn(
-                FallbackWarning(
-                    f"JAX can differentiate {describe(self.analysis.loss)} only backwards, so its "
-                    "products use central differences, which are good to about four digits in "
-                    "float32. Give the model a forward mode, or use float64."
-                )
-            )
-        return self._differences(direction)
-
-    def small_step(self, direction: Leaves) -> Array:
-        """A multiple of `direction` that is short, yet not lost in the model's rounding."""
-        values = [
-            *self.analysis.params.values(),
-            *(v for n in self.analysis.path for v in n.outputs),
-        ]
-        eps = max(float(jnp.finfo(var.dtype).eps) for var in values if is_float(var))
-        length, size = (jnp.sqrt(dot(a, a)) for a in (direction, self.params))
-        return eps ** (1 / 3) / 8 * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
-
-    def _differences(self, direction: Leaves) -> list[Array]:
-        """Central differences, which need no derivative of the model at all."""
-        step = self.small_step(direction)
-
-        def at(t: Array) -> list[Array]:
-            moved = {i: (a + t * direction[i]).astype(a.dtype) for i, a in self.params.items()}
-            return self._inputs_at(moved)
-
-        # Masked logits are infinite at both ends, and do not move.
-        return [jnp.where(a == b, 0, a - b) / (2 * step) for a, b in zip(at(step), at(-step))]
+        along, ways = self.like_params(direction), (backward, forward_mode)
+        flat = iter(tangents.push(self.analysis, *ways, self._inputs, along, exactly))
+        return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
 
 
 def has_given_weights(loss: Loss) -> bool:

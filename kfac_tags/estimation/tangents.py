@@ -1,13 +1,21 @@
-"""Chooses how to push a direction through a model, for not every model has a forward mode."""
+"""Pushes a direction through a model to its losses' inputs, though it may have no forward mode."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
+from kfac_tags._base import devices
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.graph_matcher.facts import loss_inputs
+from kfac_tags.kernels.reductions import dot
+from kfac_tags.tracer.forward_mode import Substitutes
+from kfac_tags.tracer.tracing import can_compile
 
-F = TypeVar("F", bound=Callable[..., Any])
+Backward = Callable[[list[Array]], Leaves]  # from the losses' inputs to the parameters
 MOST_PASSES = 512  # backward, one for each output, that an exact tangent may take
 # JAX differentiates these, but may be unable to transpose what that gives.
 _DOUBTFUL = (
@@ -24,29 +32,45 @@ _DOUBTFUL = (
 )
 
 
-def has_forward_mode(analysis: Analysis) -> bool:
-    """Whether the model is free of `custom_vjp`, whose forward mode traces but does not compile."""
-    return not any("custom_vjp" in name for name in _primitives(analysis))
+def push(
+    analysis: Analysis,
+    backward: Backward,
+    forward_mode: Callable[[Substitutes, Leaves], list[Array]],
+    inputs: list[Array],
+    direction: Leaves,
+    exactly: bool,
+) -> list[Array]:
+    """The tangents of the losses' `inputs`. If wanted `exactly`, an approximation is reported."""
+
+    # The transpose of the backward pass reuses the forward pass, and needs no forward mode.
+    def transposed(direction: Leaves) -> list[Array]:
+        return jax.linear_transpose(backward, inputs)(direction)[0]
+
+    if _is_plain(analysis) or can_compile(transposed, direction):
+        return transposed(direction)
+    substitutes = Substitutes(analysis.graph, analysis.params.values(), loss_inputs(analysis.tags))
+    if exactly and not substitutes.follow_backward_rules:
+        if sum(a.size for a in inputs) <= MOST_PASSES:
+            return _by_elements(backward, inputs, direction)
+        substitutes.report()
+    return forward_mode(substitutes, direction)
 
 
-def _primitives(analysis: Analysis) -> set[str]:
-    inside = (inner for node in analysis.path for body in node.bodies for inner in body.walk())
-    return {node.name for node in (*analysis.path, *inside)}
-
-
-def is_plain(analysis: Analysis) -> bool:
+def _is_plain(analysis: Analysis) -> bool:
     """Whether the backward pass is known to be a linear function that JAX can transpose."""
     if any(node.checkpoints for node in analysis.path):
         return False
-    return not any(word in name for name in _primitives(analysis) for word in _DOUBTFUL)
+    inside = (inner for node in analysis.path for body in node.bodies for inner in body.walk())
+    names = {node.name for node in (*analysis.path, *inside)}
+    return not any(word in name for name in names for word in _DOUBTFUL)
 
 
-def first_that_traces(ways: Sequence[F], *args: Any) -> F | None:
-    """The first of `ways` that JAX can trace on `args`."""
-    for way in ways:
-        try:
-            jax.eval_shape(way, *args)
-        except Exception:  # Each primitive that lacks a rule fails in a way of its own.
-            continue
-        return way
-    return None
+def _by_elements(backward: Backward, inputs: list[Array], direction: Leaves) -> list[Array]:
+    """Each element's tangent, from a backward pass of its own."""
+    flat, unravel = ravel_pytree(inputs)
+
+    def element(index: Array) -> Array:
+        one = unravel(jax.nn.one_hot(index, flat.size, dtype=flat.dtype))
+        return dot(backward(list(map(devices.typed_like, one, inputs))), direction)
+
+    return unravel(lax.map(element, jnp.arange(flat.size)).astype(flat.dtype))

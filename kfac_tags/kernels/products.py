@@ -17,6 +17,12 @@ matmul = functools.partial(jnp.matmul, precision=PRECISION)
 einsum = functools.partial(jnp.einsum, precision=PRECISION)
 
 
+def product_rounding(dtype: Any) -> float:
+    """The machine epsilon of a matrix product at JAX's default precision, on this platform."""
+    bits = {"gpu": 10, "tpu": 7}.get(jax.default_backend(), 23)
+    return 2.0**-bits if dtype == jnp.float32 else float(jnp.finfo(dtype).eps)
+
+
 def widened(array: Array) -> Array:
     """`array` in at least float32."""
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))

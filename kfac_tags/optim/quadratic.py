@@ -37,7 +37,7 @@ def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
         return forward.run(analysis.graph, params, hold=analysis.cuts, reverse=True)[0][0]
 
     # Differences of gradients ask no more of the model than training does. They are exact for L2.
-    lengths = jnp.stack([forward.small_step(direction) for direction in directions])
+    lengths = jnp.stack([_small_step(forward, direction) for direction in directions])
 
     def slopes(shift: Array) -> Array:
         moved = {
@@ -51,6 +51,13 @@ def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
     hessian = (found[:n] - found[n]) / lengths[:, None]
     values, vectors = jnp.linalg.eigh(hessian)
     return (vectors * jnp.maximum(values, 0)) @ vectors.T
+
+
+def _small_step(forward: Forward, direction: Leaves) -> Array:
+    """A multiple of `direction` that is short, yet not lost in the model's rounding."""
+    length, size = (jnp.sqrt(dot(a, a)) for a in (direction, forward.params))
+    part = forward.analysis.rounding ** (1 / 3) / 8
+    return part * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
 
 
 def excess(forward: Forward, loss: Array) -> Array:

@@ -42,7 +42,7 @@ def _in_order(analysis: Analysis, arrays: Iterable[tuple[str, Use, Any]]) -> lis
     found = []
     for what, use, array in arrays:
         graph = use.y.graph
-        bad = ~np.asarray(jnp.isfinite(array)).reshape(*graph.stack, -1).all(-1)
+        bad = ~meshes.on_host(jnp.isfinite(array).all(range(len(graph.stack), array.ndim)))
         for index in np.argwhere(bad).tolist():
             steps, when = iter(index), []
             for node in graph.owners():

@@ -39,6 +39,7 @@ def run(
     reverse: bool = False,
     keep_tags: bool = False,
     quiet: effects.Snapshot | None = None,
+    applies: Mapping[Node, Callable[..., Any]] | None = None,
 ) -> tuple[list[Any], Values]:
     """The outputs of `graph`, and the values of the variables in `read`.
 
@@ -47,6 +48,7 @@ def run(
         reverse: make while loops fit for reverse mode, at the price of forward mode.
         keep_tags: bind the layer tags again.
         quiet: leave out the effects, and let refs from outside start with these contents.
+        applies: what to call for some nodes, in place of their own `apply`.
     """
     taps, read = taps or {}, list(dict.fromkeys(read))
     inside: dict[Graph, dict[Var, None]] = {}
@@ -55,7 +57,8 @@ def run(
         while scope is not None:
             inside.setdefault(scope, {})[var] = None
             scope = scope.parent
-    interpreter = _Interpreter(inside, set(read), set(hold), reverse, keep_tags, quiet is not None)
+    flags = reverse, keep_tags, quiet is not None
+    interpreter = _Interpreter(inside, set(read), set(hold), applies or {}, *flags)
     scratch = {} if quiet is None else effects.scratch_refs(graph, args, quiet)
     outputs, values = interpreter.graph(graph, args, taps, scratch)
     return outputs, dict(zip(interpreter.readings(graph), values))
@@ -66,6 +69,7 @@ class _Interpreter:
     inside: dict[Graph, dict[Var, None]]  # the marked variables in each graph, at any depth
     read: set[Var]
     hold: set[Var]
+    applies: Mapping[Node, Callable[..., Any]]
     reverse: bool
     keep_tags: bool
     quiet: bool
@@ -150,7 +154,9 @@ class _Interpreter:
             if self.keep_tags:
                 (env[node.inputs[0]],) = node.apply(*args)
             return
-        if node.name in _RULES and self._must_enter(node):
+        if node in self.applies:
+            outputs = self.applies[node](*map(_as_array, args))
+        elif node.name in _RULES and self._must_enter(node):
             scopes = (str(source.name_stack) for source in reversed(node.sources))
             with jax.named_scope("/".join(filter(None, scopes)) or node.name):
                 outputs, readings = _RULES[node.name](self, node, args, taps)
@@ -158,16 +164,15 @@ class _Interpreter:
         elif node.name == "conv_general_dilated" and not self.keep_tags:
             outputs = [_convolve(node, *args)]
         elif node.name in CUSTOM_CALLS:
-            # A user's rule may index a constant with a tracer, which NumPy cannot do.
-            outputs = node.apply(
-                *(jnp.array(a) if isinstance(a, np.ndarray) and a.ndim else a for a in args)
-            )
+            outputs = node.apply(*map(_as_array, args))
         else:
             outputs = node.apply(*args)
         self._write(env, zip(node.outputs, outputs), taps)
 
     def _must_enter(self, node: Node) -> bool:
         if any(body in self.inside for body in node.bodies):
+            return True
+        if self.applies and holds(node, self.applies.__contains__):
             return True
         if self.quiet and holds(node, effects.is_message):
             return True
@@ -178,6 +183,11 @@ class _Interpreter:
 
 def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
     return [env.get(var, var.value) for var in variables]
+
+
+def _as_array(a: Any) -> Any:
+    """A user's rule may index a constant with a tracer, which NumPy cannot do."""
+    return jnp.array(a) if isinstance(a, np.ndarray) and a.ndim else a
 
 
 def _convolve(node: Node, x: Any, w: Any) -> jax.Array:

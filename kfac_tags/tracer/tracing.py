@@ -32,6 +32,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any], axis_name: AxisName
     return Traced(*jax.make_jaxpr(lambda *a: function(*a), (), axes, return_shape=True)(*args))
 
 
+def can_compile(function: Callable[..., Any], *args: Any) -> bool:
+    """Whether JAX has every rule that `function(*args)` needs."""
+    try:
+        jaxpr = jax.make_jaxpr(function)(*args)
+    except Exception:  # Each primitive that lacks a rule fails in a way of its own.
+        return False
+    # The forward mode of a `custom_vjp` traces to this, which nothing can compute.
+    return not any(node.name == "custom_lin" for node in build(jaxpr).walk())
+
+
 def signature(args: Any) -> Hashable:
     """All that tracing sees of `args`."""
     leaves, tree = jax.tree.flatten_with_path(args)

@@ -9,8 +9,8 @@ from kfac_tags._base.numerics import reciprocal
 from kfac_tags.estimation import by_example, probes
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.tangents import first_that_traces
 from kfac_tags.kernels.reductions import total
+from kfac_tags.tracer.tracing import can_compile
 
 
 class Examples:
@@ -50,7 +50,7 @@ class Examples:
             weights = Forward(analyser(params, one), params, one, quiet=True).signed_weights
             return total(map(jnp.abs, weights))
 
-        if found.size == len(within) and first_that_traces([weight], jnp.zeros((), int)):
+        if found.size == len(within) and can_compile(weight, jnp.zeros((), int)):
             weights = lax.map(weight, jnp.arange(found.size))
             return jnp.where(within > 0, weights * reciprocal(within), 0)
         # Examples that are no rows of the batch's arrays get the mean of their values.

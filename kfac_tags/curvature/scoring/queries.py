@@ -17,7 +17,7 @@ from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import LossFunction
 from kfac_tags.estimation.splitting import Splitter
 from kfac_tags.estimation.squares import Bases, Parts, coordinates
-from kfac_tags.estimation.tangents import first_that_traces
+from kfac_tags.tracer.tracing import can_compile
 
 Gradient = Callable[[Array], Parts]  # takes the number of a query
 
@@ -46,7 +46,7 @@ class Queries:
             return self._in_batch(layout, bases, found.take(self._batch, query, 1))(0 * query)
 
         spares_work = self.count > min(wanted, most or wanted) and found.size == self.count
-        if spares_work and self._splitter.is_separable and first_that_traces([alone], jnp.array(0)):
+        if spares_work and self._splitter.is_separable and can_compile(alone, jnp.array(0)):
             return alone
         return self._in_batch(layout, bases, self._batch)
 

@@ -1,12 +1,14 @@
 """One reading of the training batches, and what is kept of their scores."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import here, warn
 from kfac_tags.curvature import streams
 from kfac_tags.curvature.scoring.journal import Journal
@@ -30,10 +32,7 @@ class Scan(NamedTuple):
     def read(self, of_batch: Callable[[Any], Array], group: int = 0) -> Iterator[np.ndarray]:
         """The scores [query, example, ...] of each batch. Warns if some are not finite."""
         faults, seen = [], 0
-        for number, batch in enumerate(streams.read(self.caller, self.batches, self.progress)):
-            score = functools.partial(of_batch, batch)
-            journal = self.journal
-            scores = journal.scores(group, number, batch, score) if journal else np.asarray(score())
+        for scores in self._scores(of_batch, group):
             is_fine = np.isfinite(scores).all((0, *range(2, scores.ndim)))
             faults += (seen + np.flatnonzero(~is_fine)).tolist()
             seen += len(is_fine)
@@ -46,6 +45,16 @@ class Scan(NamedTuple):
                     "Check their labels, or call `find_non_finite`."
                 )
             )
+
+    def _scores(self, of_batch: Callable[[Any], Array], group: int) -> Iterator[np.ndarray]:
+        batches = streams.read(self.caller, self.batches, self.progress)
+        if self.journal is None:
+            # The host takes a batch's scores only once the device has the next batch to work on.
+            started = itertools.chain(map(of_batch, batches), [None])
+            yield from (meshes.on_host(scores) for scores, _ in itertools.pairwise(started))
+            return
+        for number, batch in enumerate(batches):
+            yield self.journal.scores(group, number, batch, functools.partial(of_batch, batch))
 
 
 def joined(of_batches: Iterable[np.ndarray]) -> np.ndarray:
