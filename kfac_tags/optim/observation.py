@@ -117,7 +117,8 @@ def observe_factors(
         # A few examples may be all padding, which says nothing against the step.
         return sums, is_added if read is batch else healthy
 
-    sums, healthy = when(request.due, add, lambda: (request.sums, healthy))
+    with jax.named_scope("factors"):
+        sums, healthy = when(request.due, add, lambda: (request.sums, healthy))
     return Observation(batch, evaluation, aux, sums, healthy)
 
 

@@ -69,7 +69,8 @@ class Optimizer:
         decoupled_decay: a number or a schedule `λ`. As in AdamW, a step also takes away
             `learning_rate · λ · params`. With `total_steps`, hidden layers have one by default.
         no_decay: the paths of the parameters that both kinds of weight decay leave alone.
-        decay: what is left of the older batches' weight after each update of the factors.
+        decay: what is left of the older batches' weight after each update of the factors. It is
+            0.95 for the gradient's factors by default, and 0.8 for the layers'.
         factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
             of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
             "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.
@@ -111,7 +112,7 @@ class Optimizer:
         weight_decay: float = 0.0,
         decoupled_decay: Setting | None = None,
         no_decay: paths.Paths = (),
-        decay: float = 0.8,
+        decay: float | None = None,
         factors: str | None = None,
         mode: str | None = None,
         has_aux: bool = False,

@@ -21,6 +21,7 @@ WARM_UP, COOL_DOWN = 0.05, 0.6  # the parts of a run in which the rate rises and
 # The orthogonal rule's peak rate and weight decay in a short run. Both fall in longer ones.
 PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 2
 SHORT_MOMENTUM, MOST_MOMENTUM = 0.7, 0.95
+LAYERS_DECAY = 0.8
 _OF_LAYERS = ("mode", "sharing", "keep_zero_rows")  # the options that say how to measure layers
 
 
@@ -32,28 +33,25 @@ class Recipe(NamedTuple):
     momentum: Setting | None
     curvature_period: int | None
     inverse_period: int | None
-    decay: float
+    decay: float | None
     factors: str | None
 
     def make_rule(self, options: Mapping[str, Any], total_steps: int | None = None) -> Rule:
         """The rule, given the `options` that the user passed."""
         check_choice("rule", self.rule, ("natural", "orthogonal", "spring"))
-        refreshing = self.curvature_period, self.inverse_period, self.decay
+        factors = self._choose_factors(options)
+        usual = update.DECAY if factors == "gradient" else LAYERS_DECAY
+        periods = self.curvature_period, self.inverse_period
+        refreshing = *periods, usual if self.decay is None else self.decay
         if self.rule == "orthogonal":
             momentum = default_momentum(total_steps) if self.momentum is None else self.momentum
             damping = update.DAMPING if self.damping is None else self.damping
-            factors, has_mode = self._choose_factors(options), "mode" in options
-            return Orthogonal(*refreshing, momentum, damping, factors, has_mode)
-        if self.factors is not None:
-            raise ValueError(
-                f"`factors` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
-                'pass rule="orthogonal".'
-            )
+            return Orthogonal(*refreshing, momentum, damping, factors, "mode" in options)
         if self.rule == "natural":
             return Natural(*refreshing)
         if self.damping is None:
             raise _untuned("damping", "1e-3")
-        if any(period not in (None, 1) for period in refreshing[:2]):
+        if any(period not in (None, 1) for period in periods):
             raise ValueError(
                 f'rule="spring" ({here()}) keeps no factors, and solves anew at each step. Leave '
                 "out `curvature_period` and `inverse_period`."
@@ -62,6 +60,13 @@ class Recipe(NamedTuple):
         return Spring(*refreshing, momentum, self.damping)
 
     def _choose_factors(self, options: Mapping[str, Any]) -> str:
+        if self.rule != "orthogonal":
+            if self.factors is not None:
+                raise ValueError(
+                    f"`factors` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
+                    'pass rule="orthogonal".'
+                )
+            return "layers"
         given = [name for name in _OF_LAYERS if name in options]
         if self.factors is None:
             return "layers" if given else "gradient"

@@ -12,13 +12,20 @@ from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.options import LossFunction
 from kfac_tags.optim.orthogonal.update import DAMPING
 from kfac_tags.optim.preconditioner import Preconditioner
-from kfac_tags.optim.recipes import Recipe
+from kfac_tags.optim.recipes import LAYERS_DECAY, Recipe
 from kfac_tags.optim.schedules import Setting, check_setting
 from kfac_tags.optim.wrappers import has_masked
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
 # that ran `init` has compiled.
 _INJECTED: collections.deque[tuple[Any, Preconditioner]] = collections.deque(maxlen=8)
+
+
+class _Default(float):
+    """A default that each rule may replace. `inject_hyperparams` exposes only a number."""
+
+
+_RULES_OWN = _Default(LAYERS_DECAY)
 
 
 def scale_by_kfac(
@@ -31,7 +38,7 @@ def scale_by_kfac(
     momentum: Setting | None = None,
     curvature_period: int | None = None,
     inverse_period: int | None = None,
-    decay: float = 0.8,
+    decay: float = _RULES_OWN,
     factors: str | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
@@ -75,7 +82,8 @@ def scale_by_kfac(
     """
     options |= options.pop("options", {})  # as `inject_hyperparams` passes them
     ridge = DAMPING if damping is None else damping
-    recipe = Recipe(rule, ridge, momentum, curvature_period, inverse_period, decay, factors)
+    chosen = None if decay is _RULES_OWN else decay
+    recipe = Recipe(rule, ridge, momentum, curvature_period, inverse_period, chosen, factors)
     recipe.make_rule(options)
     if rule != "orthogonal" and damping is None:
         raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")

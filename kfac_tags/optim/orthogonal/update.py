@@ -34,8 +34,7 @@ from kfac_tags.optim.schedules import Due, Setting, is_due, value_at, when
 
 MOMENTUM, DAMPING = 0.85, 0.01
 ADAM_DECAY, ADAM_EPSILON = 0.95, 1e-8
-CURVATURE_PERIOD, ROOT_PERIOD = 4, 32
-DECAY = 0.8
+DECAY, ROOT_PERIOD = 0.95, 32
 
 
 class OrthogonalState(NamedTuple):
@@ -47,11 +46,6 @@ class OrthogonalState(NamedTuple):
     roots: Pairs  # `L` and `R`
     first_moments: dict[str, Array]  # `M`, for every trained leaf
     second_moments: dict[str, Array]  # for the leaves that take Adam's step
-
-
-def factors_due(count: Array, period: int | None) -> Due:
-    """Whether step `count` adds to the factors."""
-    return is_due(count, CURVATURE_PERIOD if period is None else period, 1)
 
 
 def roots_due(count: Array, period: int | None) -> Due:
@@ -70,7 +64,7 @@ class OrthogonalUpdate:
     momentum: Setting = MOMENTUM
     damping: Setting = DAMPING
     decay: float = DECAY
-    curvature_period: int | None = None
+    curvature_period: int = 1
     inverse_period: int | None = None
 
     def init(self, key: Array) -> OrthogonalState:
@@ -112,14 +106,14 @@ class OrthogonalUpdate:
             new = whitening.gradient_sums(layout, gradient, devices)
             return statistics.accumulate(state.sums, new, self.decay, healthy)
 
-        if sums is None:
-            due = factors_due(count, self.curvature_period)
-            sums = when(due, with_gradient, lambda: state.sums)
-        roots = when(
-            healthy & roots_due(count, self.inverse_period),
-            functools.partial(whitening.roots, sums, state.roots, self.damping, count, devices),
-            lambda: state.roots,
-        )
+        with jax.named_scope("factors"):
+            if sums is None:
+                due = is_due(count, self.curvature_period, 1)
+                sums = when(due, with_gradient, lambda: state.sums)
+        with jax.named_scope("roots"):
+            renew = functools.partial(whitening.roots, sums, state.roots, self.damping, count)
+            due = healthy & roots_due(count, self.inverse_period)
+            roots = when(due, lambda: renew(devices), lambda: state.roots)
 
         def averaged(old: dict[str, Array], new: Leaves, decay: Any) -> Leaves:
             decay = jnp.where(healthy, decay, 1).astype(layout.dtype)

@@ -13,9 +13,11 @@ from kfac_tags.estimation.measure import measure, measure_gradient
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.orthogonal.roles import assign_roles
-from kfac_tags.optim.orthogonal.update import OrthogonalState, OrthogonalUpdate, factors_due
+from kfac_tags.optim.orthogonal.update import OrthogonalState, OrthogonalUpdate
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
-from kfac_tags.optim.schedules import Due, Setting
+from kfac_tags.optim.schedules import Due, Setting, is_due
+
+LAYERS_PERIOD = 4  # steps between passes that measure the layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +41,14 @@ class Orthogonal(Rule[OrthogonalState]):
     def reads_layers(self) -> bool:
         return self.factors == "layers"
 
+    @property
+    def _period(self) -> int:
+        default = LAYERS_PERIOD if self.reads_layers else 1
+        return default if self.curvature_period is None else self.curvature_period
+
     def _update(self, analysis: Analysis) -> OrthogonalUpdate:
         roles = assign_roles(analysis.match, analysis.layout)
-        periods = self.curvature_period, self.inverse_period
+        periods = self._period, self.inverse_period
         return OrthogonalUpdate(roles, self.momentum, self.damping, self.decay, *periods)
 
     def measured(self, analysis: Analysis) -> Layout:
@@ -51,7 +58,7 @@ class Orthogonal(Rule[OrthogonalState]):
         return self._update(analysis).init(key)
 
     def due(self, count: Array, early: Due = False) -> RefreshDue:
-        return RefreshDue(self.reads_layers and factors_due(count, self.curvature_period))
+        return RefreshDue(self.reads_layers and is_due(count, self._period, 1))
 
     def request(self, state: OrthogonalState, batch: SplitBatch, due: RefreshDue) -> Request:
         def of_part(forward: Forward, key: Array) -> Measurement:
