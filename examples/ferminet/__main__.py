@@ -102,6 +102,8 @@ def plot(log: np.ndarray, energy: float, reference: float | None, path: pathlib.
 
 
 def main() -> None:
+    # A GPU's default products have three digits, and an energy needs six.
+    jax.config.update("jax_default_matmul_precision", "highest")
     # On a CPU, XLA runs kernels as small as these on one core for each device.
     jax.config.update("jax_num_cpu_devices", 2)
     args, molecule = arguments()

@@ -40,10 +40,14 @@ forwards = _one_way("shard_forwards", 1)
 backwards = _one_way("shard_backwards", 2)
 
 
+def late_true() -> Array:
+    """A `True` that XLA folds only after it has passed on the shardings of what it chooses from."""
+    return lax.iota(jnp.int32, 2)[1] == 1
+
+
 def sharded_like(tree: Any, templates: Any) -> Any:
     """`tree`, with each array sharded like its template, whatever sharding that has."""
-    # XLA folds this, and drops the templates, only after it has passed their shardings on.
-    true = lax.iota(jnp.int32, 2)[1] == 1
+    true = late_true()
 
     def leaf(a: Array, template: Array) -> Array:
         if not a.ndim:

@@ -28,12 +28,19 @@ def made_beside(params: Any, layout: Layout, make: Callable[..., State], *args: 
         # Inside the user's `jit`, a sharding must reach the types.
         specs = _shardings(jax.eval_shape(make, *args), leaves, layout)
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.reshard(jax.jit(make)(*args), specs)
+            return _reading(leaves, jax.sharding.reshard(jax.jit(make)(*args), specs))
     if mesh is None:
         committed = (a.sharding for a in leaves if getattr(a, "committed", False))
         return jax.jit(make, out_shardings=next(committed, None))(*args)
     shardings = _shardings(jax.eval_shape(make, *args), leaves, layout)
     return jax.jit(make, out_shardings=shardings)(*args)
+
+
+def _reading(leaves: list[Any], state: State) -> State:
+    """`state`, which now seems to read a parameter. `jit` takes its devices from what it reads."""
+    (count, *rest), tree = jax.tree.flatten(state)
+    read = next(filter(meshes.sharding_of, leaves)).sum().astype(count.dtype)
+    return jax.tree.unflatten(tree, [jnp.where(propagation.late_true(), count, read), *rest])
 
 
 def _owner(path: Any) -> tuple[str | None, bool]:

@@ -128,6 +128,24 @@ def test_refined_scores_are_those_of_the_exact_gauss_newton_matrix(of):
         of.fitted.refined(of.parts(), max_steps=1).scores(first, [first])
 
 
+def test_a_scan_resumes_under_other_rounding_but_not_with_other_parameters(tmp_path):
+    def narrow(p, x):
+        x, u, v = (a.astype(jnp.bfloat16) for a in (x, p["u"], p["v"]))
+        return kt.squared_error((jnp.tanh(x @ u) @ v).astype(float), 1.0).mean()
+
+    params, x = draw(u=(8, 16), v=(16, 2)), normal(64, 8)
+    fit = lambda p, **options: kt.influence(narrow, p, [x], mode="empirical", **options)
+    first, again = (
+        fit(params).scores(x[:3], [x], checkpoints=tmp_path),
+        fit(params, micro_batch_size=24),
+    )
+    resumed = again.scores(x[:3], [x, x], checkpoints=tmp_path)
+    np.testing.assert_array_equal(resumed[:, :64], first)
+    assert 1e-4 < np.abs(resumed[:, 64:] - first).max() / np.abs(first).max() < 0.05
+    with pytest.raises(ValueError, match="parameters"):
+        fit(params | {"v": params["v"] * 1.01}).scores(x[:3], [x], checkpoints=tmp_path)
+
+
 def test_a_scan_resumes_and_refuses_the_folder_of_another(of, tmp_path):
     def killed():
         yield from of.parts()[:3]

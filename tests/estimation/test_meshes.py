@@ -1,6 +1,11 @@
 """Sharded states, losses that name explicit axes, and frozen weights that stay where they are."""
 
 import functools
+import itertools
+import pathlib
+import socket
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -28,20 +33,28 @@ def plain(p, x):
 @pytest.mark.parametrize(
     ("kind", "settings"), [(AxisType.Auto, FIXED), (AxisType.Explicit, {"total_steps": 9})]
 )
-def test_each_device_holds_an_eighth_of_each_large_factor(kind, settings):
+@pytest.mark.parametrize(("spec", "parts"), [(P(), 1), (P("model"), 2), (P("data", "model"), 8)])
+def test_factors_are_divided_as_their_weight_is(kind, settings, spec, parts):
     params, x, grid = draw(u=(32, 96), v=(96, 1)), normal(16, 32), mesh(kind, data=4, model=2)
     opt = kt.Optimizer(plain, max_factor_size=48, wide_factors="blocks", **settings)
-    placed = jax.device_put((params, x), (NamedSharding(grid, P()), NamedSharding(grid, P("data"))))
-    first = opt.init(*placed, key=KEY)
-    assert_close(jax.jit(opt.init)(*placed, key=KEY), first)
-    with jax.set_mesh(grid):
-        jitted = jax.jit(opt.init)(*placed, key=jax.random.key(0))
+    specs = {"u": spec, "v": P()}, P("data")
+    placed = jax.device_put((params, x), jax.tree.map(lambda s: NamedSharding(grid, s), specs))
+    first, jitted = (init(*placed, key=KEY) for init in (opt.init, jax.jit(opt.init)))
+    assert_close(jitted, first)
     moved, second, _ = opt.step(placed[0], first, placed[1])
-    for state in (first, jitted, second):
-        factors = [a for a in jax.tree.leaves(state) if a.ndim == 3 and a.size > 1]
-        assert len(factors) >= 4
-        assert {a.size // a.addressable_data(0).size for a in factors} == {8}
+    assert_sharded_alike((moved, second), (placed[0], first))
+    for state in (first, jitted):
+        factors = state.preconditioner.sums.blocks["params['u']"][0][:2]
+        assert {a.size // a.addressable_data(0).size for a in factors} == {parts}
+        for moments in (state.last_step, getattr(state.preconditioner, "first_moments", {})):
+            assert_sharded_alike(list(moments.values()), list(placed[0].values()))
     assert_close((moved, second), opt.step(params, opt.init(params, x, key=KEY), x)[:2], 1e-7)
+
+
+def test_a_state_lies_on_the_one_device_of_its_parameters():
+    params, x = jax.device_put((draw(u=(3, 4), v=(4, 1)), normal(5, 3)), jax.devices()[3])
+    state = kt.Optimizer(plain, total_steps=9).init(params, x, key=KEY)
+    assert {device for a in jax.tree.leaves(state) for device in a.devices()} == {jax.devices()[3]}
 
 
 def stacked(p, x):
@@ -49,15 +62,36 @@ def stacked(p, x):
     return ((h @ p["head"] - 1) ** 2).mean()
 
 
-def test_stacked_layers_are_divided_among_the_devices():
-    params, x = draw(u=(8, 12, 12), v=(8, 12, 12), head=(12, 1)), normal(32, 12)
-    opt = kt.Optimizer(stacked, total_steps=9)
+def chain(p, x):
+    for layer in p:
+        x = jnp.tanh(x @ layer["w"] + layer["b"])
+    return (x**2).mean()
+
+
+def products_of_one_device(step, *args):
+    return jax.jit(step).lower(*args).compile().cost_analysis()["flops"]
+
+
+@pytest.mark.cpu_compiler
+@pytest.mark.parametrize("style", ["mesh", "shard_map"])
+@pytest.mark.parametrize(
+    "widths", [[63] * 9, [61, 62, 63, 64, 65, 66, 67, 68, 69]], ids=["alike", "all different"]
+)
+def test_no_device_repeats_the_work_on_a_layer(style, widths):
+    sizes = itertools.pairwise([*widths, 1])
+    params = [draw(i, w=(m, n), b=(n,)) for i, (m, n) in enumerate(sizes)]
+    params, x = jax.tree.map(lambda a: a / 5, params), normal(8, widths[0])
+    alone = kt.Optimizer(chain, total_steps=9)
+    opt = kt.Optimizer(chain, total_steps=9, axis_name="data" if style == "shard_map" else None)
+    step, specs = opt.step, {"in_specs": (P(), P(), P("data")), "out_specs": P()}
+    if style == "shard_map":
+        step = jax.jit(jax.shard_map(step, mesh=mesh(), **specs))
     placed = jax.device_put((params, x), tuple(NamedSharding(mesh(), s) for s in (P(), P("data"))))
-    found, expected = (
-        opt.step(p, opt.init(p, x, key=KEY), x)[:2] for p, x in (placed, (params, x))
+    one, eight = (
+        (p, o.init(p, x, key=KEY), x) for o, (p, x) in ((alone, (params, x)), (opt, placed))
     )
-    assert found[1].preconditioner.roots["params['u']"][0].addressable_data(0).shape == (1, 12, 12)
-    assert_close(found, expected, 1e-7)
+    assert products_of_one_device(step, *eight) < products_of_one_device(alone.step, *one) / 5
+    assert_close(step(*eight)[:2], alone.step(*one)[:2], 1e-7)
 
 
 def on_automatic_axes(spec):
@@ -73,10 +107,21 @@ def assert_sharded_alike(found, expected):
 
 
 @pytest.mark.parametrize("settings", [FIXED | {"momentum": 0.5}, {"total_steps": 9}])
-def test_a_step_on_automatic_axes_keeps_every_sharding(settings):
-    (params, x), opt = on_automatic_axes(P()), kt.Optimizer(stacked, **settings)
-    state = opt.init(params, x, key=KEY)
-    assert_sharded_alike(jax.jit(opt.step)(params, state, x)[:2], (params, state))
+@pytest.mark.parametrize(
+    ("of_params", "of_state"), [(P(), P()), (P(None, "data"), P()), (P(), P("data"))]
+)
+def test_a_step_on_automatic_axes_returns_all_as_it_came(settings, of_params, of_state):
+    (params, x), opt = on_automatic_axes(of_params), kt.Optimizer(stacked, **settings)
+    place = lambda a: jax.device_put(
+        a, x.sharding.update(spec=of_state if a.ndim > 1 and len(a) > 1 else P())
+    )
+    state = jax.tree.map(place, opt.init(params, x, key=KEY))
+    compiled = jax.jit(opt.step).lower(params, state, x).compile()
+    found = compiled(*compiled(params, state, x)[:2], x)[:2]
+    assert_sharded_alike(found, (params, state))
+    params, x = jax.device_get((params, x))
+    expected = opt.step(*opt.step(params, opt.init(params, x, key=KEY), x)[:2], x)[:2]
+    assert_close(found, expected, 1e-7)
 
 
 @pytest.mark.parametrize("spec", [P(), P(None, "data")])
@@ -172,3 +217,20 @@ def test_the_shapes_of_seven_billion_parameters_are_spread_over_eight_devices():
         state = jax.eval_shape(lambda *args: opt.init(*args, key=KEY), params, tokens)
         roots = jax.eval_shape(opt.step, params, state, tokens)[1].preconditioner.roots
     assert large.held_bytes(roots) == 32 * (11 * 4096**2 + 3 * 11008 * 3680) * 4 // 8
+
+
+@pytest.mark.slow
+def test_every_call_works_across_two_hosts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command, root = (
+        [sys.executable, "-m", "tests.estimation.hosts"],
+        pathlib.Path(__file__).parents[2],
+    )
+    hosts = [subprocess.Popen([*command, str(port), n, tmp_path], cwd=root) for n in "01"]
+    try:
+        assert [host.wait(300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+            host.wait()

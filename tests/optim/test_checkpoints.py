@@ -67,10 +67,19 @@ def test_format_1_curvature_gives_what_it_gave_when_it_was_released():
 
 @pytest.mark.parametrize("name", released.RUNS)
 def test_format_1_state_of_each_rule_resumes_as_it_did_when_it_was_released(name):
-    opt = kt.Optimizer(released.loss, **released.RUNS[name])
+    as_released = {"factors": "layers"} if "orthogonal" in name else {}
+    opt = kt.Optimizer(released.loss, **released.RUNS[name], **as_released)
     params, state = restore(KINDS / name, released.start(opt))
     before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
     assert_close(after - before, np.array(OF_KINDS[name]) - before, 3e-3)
+
+
+def test_format_1_factors_of_the_layers_go_on_under_the_gradients():
+    opt = kt.Optimizer(released.loss, **released.RUNS["orthogonal"])
+    params, state = restore(KINDS / "orthogonal", released.start(opt))
+    before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
+    found, expected = after - before, np.array(OF_KINDS["orthogonal"]) - before
+    assert found @ expected > 0.95 * np.linalg.norm(found) * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("name", released.CURVATURES)

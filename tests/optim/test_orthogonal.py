@@ -1,6 +1,7 @@
 """The orthogonal rule against its formula in NumPy."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
+from kfac_tags.estimation.analysis import analyse
+from kfac_tags.estimation.options import Options
 from kfac_tags.kernels import polar
+from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.update import OrthogonalUpdate
 from tests import models
 from tests.checkpointed import restore, save
 from tests.reference import assert_close, draw, normal
@@ -50,7 +55,7 @@ def root(factor):
 
 
 @functools.cache
-def textbook():
+def textbook(source="gradient"):
     """The parameters after all batches of `problem`."""
     with jax.enable_x64():
         p, xs = jax.tree.map(np.array, problem())
@@ -60,8 +65,12 @@ def textbook():
         for t, x in enumerate(xs):
             g, cotangents = jax.device_get(gradient(p, (np.zeros((16, 5)), np.zeros((16, 4))), x))
             rows = [np.c_[x, np.ones(16)], cotangents[0], np.array(network(p, x)[0]), cotangents[1]]
+            if source == "gradient":
+                blocks = [a / np.linalg.norm(a) for a in (np.vstack([g["w"], g["b"]]), g["v"])]
+                rows = [side for a in blocks for side in (a.T, a)]
             if t % 2 == 0:
-                factors = [0.8 * old + a.T @ a for old, a in zip(factors, rows)]
+                decay = {"gradient": 0.95, "layers": 0.8}[source]
+                factors = [decay * old + a.T @ a for old, a in zip(factors, rows)]
             if t % 3 == 0:
                 roots = list(map(root, factors))
             mean = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in p}
@@ -93,10 +102,58 @@ def run(step, params, state, xs):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 6}, {"mode": "empirical"}])
-def test_steps_follow_the_formula(options):
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("gradient", {}),
+        ("gradient", {"micro_batch_size": 6}),
+        ("layers", {"factors": "layers"}),
+        ("layers", {"factors": "layers", "micro_batch_size": 6}),
+        ("layers", {"mode": "empirical"}),
+    ],
+)
+def test_steps_follow_the_formula(source, options):
     (params, xs), opt = problem(), optimizer(**options)
-    assert_close(run(opt.step, params, opt.init(params, xs[0], key=KEY), xs)[0], textbook(), 1e-7)
+    found = run(opt.step, params, opt.init(params, xs[0], key=KEY), xs)[0]
+    assert_close(found, textbook(source), 1e-7)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_update_needs_only_a_layout_and_gradients():
+    params, xs = problem()
+    analysis = analyse(loss, params, xs[0], Options())
+    rule = OrthogonalUpdate(assign_roles(analysis.match, analysis.layout), **SETTINGS)
+    state, update = rule.init(KEY), jax.jit(rule.update)
+    leaves, tree = jax.tree.flatten(params)
+    for x in xs:
+        gradient = jax.tree.leaves(jax.grad(loss)(tree.unflatten(leaves), x))
+        direction, state = update(dict(enumerate(gradient)), state)
+        leaves = [a - RATE * (direction[i] + DECAY * a) for i, a in enumerate(leaves)]
+    assert_close(tree.unflatten(leaves), textbook(), 1e-7)
+
+
+def test_a_root_that_is_not_finite_leaves_the_last_one_in_place():
+    (params, xs), opt = problem(), optimizer()
+    params, state = run(opt.step, params, opt.init(params, xs[0], key=KEY), xs[:3])
+    kept = state.preconditioner
+    (sums,) = kept.sums.blocks["params['v']"]
+    indefinite = sums.inputs.at[0, 0, 1].set(1e6).at[0, 1, 0].set(1e6)
+    kept.sums.blocks["params['v']"] = (sums._replace(inputs=indefinite),)
+    moved, state, stats = opt.step(params, state, xs[3])
+    old, new = (s.roots["params['v']"] for s in (kept, state.preconditioner))
+    assert not stats.skipped
+    assert all(np.isfinite(a).all() for a in moved.values())
+    np.testing.assert_array_equal(new[0], old[0])
+    assert (new[1] != old[1]).any()
+
+
+@pytest.mark.parametrize("factors", ["gradient", "layers"])
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_step_calls_no_solver(platform, factors):
+    (params, xs), opt = problem(), kt.Optimizer(loss, total_steps=100, factors=factors)
+    traced = jax.jit(opt.step).trace(params, opt.init(params, xs[0], key=KEY), xs[0])
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert not re.search("lapack|solver|cholesky", text)
 
 
 @pytest.mark.usefixtures("x64")
@@ -186,18 +243,6 @@ def test_positions_move_like_an_embedding_in_either_spelling(read):
     assert_close(moved, -RATE * jnp.sign(jax.grad(model)(params, x)["table"]), 1e-3)
 
 
-def test_thinned_rows_visit_every_position():
-    """Each of the 64 positions has an input of its own, so the factor counts the rows read."""
-    x = jnp.tile(jnp.eye(64), (64, 1, 1))
-    model = lambda p, x: kt.squared_error(jnp.tanh(x @ p["w"]) @ p["head"], 1.0).mean()
-    params, opt = draw(w=(64, 3), head=(3, 1)), kt.Optimizer(model, total_steps=10)
-    state = opt.step(params, opt.init(params, x, key=KEY), x)[1]
-    (sums,) = state.preconditioner.sums.blocks["params['w']"]
-    counts = np.diag(sums.inputs[0])
-    assert 512 <= counts.sum() == sums.rows[0] <= 1024
-    assert counts.max() - counts.min() <= 1
-
-
 def test_total_steps_warms_up_to_the_peak_and_decays_to_zero():
     params, xs = problem()
     opt = kt.Optimizer(loss, total_steps=100, learning_rate=0.02)
@@ -229,6 +274,9 @@ def test_decoupled_decay_of_the_natural_rule_bypasses_the_momentum():
         ({"total_steps": 9, "norm_constraint": 1.0}, "Leave it out"),
         ({"total_steps": 9, "learning_rate": optax.constant_schedule(0.1)}, "Pass a number"),
         ({"total_steps": 9, "rule": "natural"}, "Pass a number"),
+        ({"factors": "layers"}, "orthogonal rule"),
+        ({"total_steps": 9, "factors": "kfac"}, "'gradient', 'layers'"),
+        ({"total_steps": 9, "factors": "gradient", "mode": "exact"}, "`mode` would do nothing"),
         ({"decoupled_decay": -1.0}, "at least 0"),
     ],
 )

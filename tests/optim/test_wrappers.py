@@ -95,6 +95,7 @@ def test_injected_orthogonal_rule_equals_the_plain_one():
         update(f(loss, batch, **settings), params, batch) for f in (make, kt.scale_by_kfac)
     )
     assert_close(found[0], plain[0])
+    assert set(found[1].hyperparams) == {"momentum", "curvature_period", "decay"}
 
 
 @pytest.mark.parametrize("rule", ["natural", "orthogonal"])
@@ -111,6 +112,15 @@ def test_multi_steps_equals_one_step_on_all_its_batches(rule):
         expected, reference = update(whole, params, shifted, reference)
         # `MultiSteps` adds up gradients in float32.
         assert_close(updates, expected, 1e-5)
+
+
+def test_multi_steps_takes_the_gradients_factors_from_the_whole_step():
+    params, batch = problem(12)
+    make = lambda: kt.scale_by_kfac(loss, batch, key=KEY, rule="orthogonal")
+    tx, state = optax.MultiSteps(make(), 2), None
+    for i in range(2):
+        updates, state = update(tx, params, tuple(a[6 * i : 6 * i + 6] for a in batch), state)
+    assert_close((updates, state.inner_opt_state), update(make(), params, batch), 1e-5)
 
 
 def test_multi_steps_leaves_the_given_state_as_it_is():
