@@ -20,11 +20,13 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# KFAC_JAX, CURVLINOPS and KRONFLUENCE name the Pythons that have those peers; see docs/benchmarks.md.
+# KFAC_JAX, CURVLINOPS and KRONFLUENCE name the Pythons that have those peers, and CUDA one with
+# JAX's CUDA build; see docs/benchmarks.md.
 bench: $(VENV)/.pretrained
 	$(BIN)/python -m benchmarks.step_time $(if $(KFAC_JAX),--peer $(KFAC_JAX))
 	$(BIN)/python -m benchmarks.step_time --rule orthogonal
 	$(BIN)/python -m benchmarks.time_to_target
+	$(BIN)/python -m benchmarks.factors
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.accuracy --only lora --equal-steps
 	$(BIN)/python -m benchmarks.scaling
@@ -34,6 +36,7 @@ bench: $(VENV)/.pretrained
 	$(BIN)/python -m benchmarks.retraining
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.found_losses
+	$(if $(CUDA),JAX_PLATFORMS=cpu $(CUDA) -m benchmarks.compiler)
 	$(if $(CURVLINOPS),$(BIN)/python -m benchmarks.operators $(CURVLINOPS))
 	$(if $(KRONFLUENCE),$(BIN)/python -m benchmarks.influence --sequences 64 --mode empirical --peer $(KRONFLUENCE))
 

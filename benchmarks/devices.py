@@ -57,7 +57,7 @@ def memory(devices: int, biases: bool) -> tuple[float, float]:
             x = jax.nn.tanh(x) @ p["w"] + p.get("b", 0)
         return (x**2).mean()
 
-    params = jax.device_put(params, NamedSharding(mesh, PartitionSpec()))
+    params = jax.device_put(params, NamedSharding(mesh, PartitionSpec("data")))
     x = jax.device_put(np.ones((256, 1024), "f"), NamedSharding(mesh, PartitionSpec("data")))
     opt = kt.Optimizer(loss, total_steps=100)
     state = opt.init(params, x, key=jax.random.key(0))

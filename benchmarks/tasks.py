@@ -40,7 +40,7 @@ def _autoencoder() -> Task:
     )
 
 
-def _language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
+def language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
     train, rest = data.text()
     windows, loss = next(data.windows(rest, 256, transformer.LENGTH)), jax.jit(transformer.loss)
     return Task(
@@ -54,14 +54,14 @@ def _language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
 
 
 def _transformer() -> Task:
-    return _language(
+    return language(
         models.init_transformer,
         {"AdamW": Plan(32, 280, 4e-3), "Muon": Plan(32, 250, 1e-2), "SOAP": Plan(32, 240, 1e-2)},
     )
 
 
 def _tied() -> Task:
-    return _language(
+    return language(
         functools.partial(models.init_transformer, blocks=3, width=96, tied=True),
         {"AdamW": Plan(32, 250, 6e-3), "Muon": Plan(32, 230, 1.6e-2), "SOAP": Plan(32, 210, 1e-2)},
     )

@@ -20,9 +20,9 @@ Step = Callable[[Any, Any, Any, float], tuple[Any, Any]]
 Trainer = tuple[Callable[[Any, Any], Any], Step]
 
 
-def kfac(loss: Loss, seed: int = 0, total_steps: int | None = None) -> Trainer:
+def kfac(loss: Loss, seed: int = 0, **settings: Any) -> Trainer:
     """The self-tuned optimizer, or with `total_steps` the one for mini-batches."""
-    opt = kt.Optimizer(loss, total_steps=total_steps, donate=True)
+    opt = kt.Optimizer(loss, donate=True, **settings)
     return (
         lambda params, batch: opt.init(params, batch, key=jax.random.key(seed)),
         lambda params, state, batch, _: opt.step(params, state, batch)[:2],

@@ -19,7 +19,7 @@ from jax import Array, lax
 from kfac_tags._base.devices import Devices
 from kfac_tags._base.numerics import per_group
 from kfac_tags.kernels.products import matmul
-from kfac_tags.kernels.reductions import OPERANDS
+from kfac_tags.kernels.reductions import OPERANDS, total
 from kfac_tags.kernels.stacks import map_stacked, member
 
 _PANEL = 128  # columns that a CPU eliminates at once
@@ -57,6 +57,10 @@ def invert(factors: Sequence[Array], damping: Damping, devices: Devices) -> list
     )
 
 
+def _with_ridge(stack: Array, ridge: Array) -> Array:
+    return stack + ridge[:, None, None] * jnp.eye(stack.shape[-1], dtype=stack.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _with_retries(method: Callable[[Array], Array], stack: Array, ridge: Array) -> Array:
     """The inverses of `stack + ridge * I`, whose mean eigenvalues are about 1.
@@ -68,7 +72,7 @@ def _with_retries(method: Callable[[Array], Array], stack: Array, ridge: Array) 
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         tries, ridge, _, _ = state
-        inverse = method(stack + ridge[:, None, None] * jnp.eye(n, dtype=stack.dtype))
+        inverse = method(_with_ridge(stack, ridge))
         # A failure anywhere spreads to the first element.
         failed = ~jnp.isfinite(inverse[:, 0, 0])
         ridge = jnp.where(failed, jnp.maximum(10 * ridge, least), ridge)
@@ -92,12 +96,20 @@ def _by_library(matrix: Array) -> Array:
 
 
 def _on_accelerator(factors: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
-    def of_stack(stack: Array, scale: Array, ridge: Array, gain: Array) -> Array:
-        ridge = jnp.where(gain > 0, ridge, 1)  # for the zeros that fill a stack
-        return per_group(_with_retries(_by_library, per_group(stack, scale), ridge), gain)
-
     blocks = [(factor, *damping.take(at)) for factor, at in zip(factors, places_of(factors))]
-    return map_stacked(of_stack, blocks, devices)
+
+    def every(method: Callable[[Array, Array], Array]) -> list[Array]:
+        def of_stack(stack: Array, scale: Array, ridge: Array, gain: Array) -> Array:
+            ridge = jnp.where(gain > 0, ridge, 1)  # for the zeros that fill a stack
+            return per_group(method(per_group(stack, scale), ridge), gain)
+
+        return map_stacked(of_stack, blocks, devices)
+
+    # The host waits for each test of a loop. So all widths share one test, which mostly passes.
+    found = every(lambda stack, ridge: _by_library(_with_ridge(stack, ridge)))
+    is_finite = jnp.isfinite(total(a[:, 0, 0] for a in found))
+    retried = functools.partial(_with_retries, _by_library)
+    return lax.cond(is_finite, lambda: found, lambda: every(retried))
 
 
 @jax.jit

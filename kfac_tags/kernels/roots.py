@@ -1,14 +1,13 @@
 """The inverse fourth root of symmetric matrices, from a fixed number of matrix products.
 
-It is a coupled Newton iteration (Guo and Higham, 2006). From `M = A` and `X = I`, each step takes
+It is a coupled Newton iteration. From `M = A` and `X = I`, each step takes
 a quadratic polynomial `T` of `M`, and sets
 
     X = X T,    M = T² M T².
 
 So `M = X⁴ A` throughout, and `X` tends to `A^(-1/4)` as `M` tends to `I`. Each polynomial is the
-one that narrows the range of `M`'s eigenvalues the most, which is the idea of Polar Express (Amsel
-et al., 2025). Four or five steps then serve any matrix, in a program that needs no solver and no
-decision by the host.
+one that narrows the range of `M`'s eigenvalues the most. Four or five steps then serve any
+matrix, in a program that needs no solver and no decision by the host.
 """
 
 import functools
@@ -19,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.kernels.products import matmul, split_matmul
 
-_TOLERANCES = {np.dtype("float32"): 1e-3, np.dtype("float64"): 1e-10}  # of a root's eigenvalues
+# The relative error of a root's eigenvalues, up to a width and beyond it, where a step is dear.
+_WIDE, _TOLERANCES = 768, {np.dtype("float32"): (1e-3, 2e-2), np.dtype("float64"): (1e-10, 1e-10)}
 _MARGIN = 1.01  # by which rounding may lift the largest eigenvalue
 _NARROWEST = 0.999  # the fit of a polynomial is singular on a range that starts nearer to 1
 
@@ -38,22 +37,25 @@ def least_ridge(width: int, dtype: Any) -> float:
     return 16 * float(jnp.finfo(dtype).eps) * width
 
 
-def inverse_fourth_root(stack: Array, ridge: Array, least: float) -> Array:
+def inverse_fourth_root(stack: Array, ridge: Array, least: float, largest: float) -> Array:
     """`(A + ridge · I)^(-1/4)` for each positive semi-definite `A` in `stack` [group, n, n].
 
-    `least` is a lower bound of `ridge / trace(A)`, which sets the number of steps.
+    Args:
+        least, largest: a lower bound of `ridge`, and an upper one of the eigenvalues of `A`. Their
+            ratio sets the number of steps.
     """
-    eye = jnp.eye(stack.shape[-1], dtype=stack.dtype)
-    scale = reciprocal((stack * eye).sum((1, 2)) + ridge)
-    scaled = per_group(stack + ridge * eye, scale)
-    iterate = functools.partial(_iterate, _polynomials(least / (1 + least), stack.dtype))
+    n, scale = stack.shape[-1], 1 / (largest + ridge)
+    scaled = (stack + ridge * jnp.eye(n, dtype=stack.dtype)) * scale
+    tolerance = _TOLERANCES[stack.dtype][n > _WIDE]
+    polynomials = _polynomials(least / (largest + least), tolerance).astype(stack.dtype)
+    iterate = functools.partial(_iterate, polynomials)
     on_accelerator = split_matmul if stack.dtype == jnp.float32 else matmul
     root = lax.platform_dependent(
         scaled,
         cpu=functools.partial(iterate, matmul),
         default=functools.partial(iterate, on_accelerator),
     )
-    return per_group(root, scale**0.25)
+    return root * scale**0.25
 
 
 def _iterate(
@@ -79,15 +81,15 @@ def _iterate(
 
 
 @functools.cache
-def _polynomials(lowest: float, dtype: np.dtype) -> np.ndarray:
+def _polynomials(lowest: float, tolerance: float) -> np.ndarray:
     """The coefficients [step, 3] that bring all eigenvalues from `lowest` to 1 close to 1."""
     steps, highest, error = [], 1.0, np.inf
-    while error > _TOLERANCES[dtype]:
+    while error > tolerance:
         highest *= _MARGIN if error > 1 - _NARROWEST else 1
         coefficients, error = _best_quadratic(min(lowest / highest, _NARROWEST))
         steps.append(coefficients / highest ** (np.arange(3) + 0.25))
         lowest, highest = (1 - error) ** 4, (1 + error) ** 4
-    return np.array(steps, dtype)
+    return np.array(steps)
 
 
 def _best_quadratic(lowest: float) -> tuple[np.ndarray, float]:

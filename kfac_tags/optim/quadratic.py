@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.forward import Forward, whitened
+from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import dot
 
 
@@ -48,9 +50,17 @@ def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
         return jnp.stack([dot(gradient, direction) for direction in directions])
 
     found = lax.map(slopes, jnp.eye(n + 1, n, dtype=lengths.dtype) * lengths)
-    hessian = (found[:n] - found[n]) / lengths[:, None]
-    values, vectors = jnp.linalg.eigh(hessian)
-    return (vectors * jnp.maximum(values, 0)) @ vectors.T
+    return _positive_part((found[:n] - found[n]) / lengths[:, None])
+
+
+def _positive_part(matrix: Array) -> Array:
+    """That of a 2 × 2 `matrix`, made symmetric. A closed form spares an accelerator its solver."""
+    size = jnp.abs(matrix).max()
+    unit = (matrix + matrix.T) / 2 * reciprocal(size)
+    square, area = matmul(unit, unit), jnp.abs(unit[0, 0] * unit[1, 1] - unit[0, 1] ** 2)
+    norm = jnp.sqrt(jnp.trace(square) + 2 * area)
+    absolute = (square + area * jnp.eye(2, dtype=unit.dtype)) * reciprocal(norm)
+    return (unit + absolute) * size / 2
 
 
 def _small_step(forward: Forward, direction: Leaves) -> Array:

@@ -36,13 +36,14 @@ def traced_step():
 
 def features(platform):
     text = traced_step().lower(lowering_platforms=(platform,)).as_text()
-    decompositions = len(re.findall(r"stablehlo.cholesky|_potrf", text))
+    # An accelerator decomposes each width once, and once more in the loop of its retries.
+    retries = len(re.findall(r"stablehlo.cholesky|_potrf", text)) / 2
     return {
         "barriers": "optimization_barrier" in text,
         "strips": bool(re.search(r"dot_general.*-> tensor<336x1024xf32>", text)),
         "whole patches": bool(re.search(r"dot_general.*tensor<32768x288xf32>", text)),
         "batched cholesky": bool(re.search(r"(cholesky|potrf).*tensor<7x1024x1024xf32>", text)),
-        "loops beside the retries": text.count("stablehlo.while") > decompositions,
+        "loops beside the retries": text.count("stablehlo.while") > retries,
     }
 
 

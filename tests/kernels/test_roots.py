@@ -21,7 +21,7 @@ def factor(seed, n, rank, decay):
 def error(matrix, ridge, dtype):
     values, vectors = np.linalg.eigh(matrix)
     expected = (vectors * (values.clip(0) + ridge) ** -0.25) @ vectors.T
-    root = jax.jit(lambda a: inverse_fourth_root(a, ridge, ridge / len(matrix)))
+    root = jax.jit(lambda a: inverse_fourth_root(a, ridge, ridge, len(matrix)))
     found = root(jnp.asarray(matrix[None], dtype))[0]
     return np.linalg.norm(found - expected, 2) / np.linalg.norm(expected, 2)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from kfac_tags._base.devices import Devices
 from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.factors import Factor, Form
+from kfac_tags.blocks.factors import Dense, Factor, Form
 from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState, Sums
 from kfac_tags.kernels.polar import inverse_norms
@@ -78,20 +78,33 @@ def roots(
     # A damping that is known now saves the iterations that a smaller one would need.
     known = damping if isinstance(damping, int | float) else 0.0
     root = functools.partial(_root, value_at(damping, count, sums.weight.dtype), known)
-    found = map_stacked(root, [(a,) for a in arrays], devices)
+    # A bias makes an input factor one wider than the others, which can join its stack.
+    widths = {a.shape[1] for a in arrays if Factor.of(a).form is Dense}
 
-    def if_finite(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.isfinite(new.sum(tuple(range(1, new.ndim)), keepdims=True)), new, old)
+    def operands(array: Array) -> tuple[Array, Array]:
+        n = array.shape[1]
+        joins = Factor.of(array).form is Dense and n + 1 in widths
+        padded = jnp.pad(array, [(0, 0), (0, 1), (0, 1)]) if joins else array
+        return padded, jnp.full(len(array), n, array.dtype)
 
-    return jax.tree.map(if_finite, jax.tree.unflatten(tree, found), last)
+    def if_finite(found: tuple[Array, Array], old: Array) -> Array:
+        new, is_finite = found
+        fitted = lax.slice(new, [0] * old.ndim, old.shape)
+        return jnp.where(is_finite.reshape(-1, *[1] * (old.ndim - 1)), fitted, old)
+
+    found = map_stacked(root, list(map(operands, arrays)), devices)
+    return jax.tree.unflatten(tree, map(if_finite, found, jax.tree.leaves(last)))
 
 
-def _root(damping: Array, least_damping: float, array: Array) -> Array:
-    """`(A / mean eigenvalue + damping · I)^(-1/4)` for a stored factor `A`."""
+def _root(damping: Array, least_damping: float, array: Array, widths: Array) -> tuple[Array, Array]:
+    """`(A / mean eigenvalue + damping · I)^(-1/4)` of a stored factor, and whether it is finite.
+
+    `widths` are those of the groups, which zeros may have padded.
+    """
     factor, n = Factor.of(array), array.shape[1]
-    factor = Factor.of(factor.scaled(reciprocal(factor.diagonal().mean(-1))))
-    if not (pieces := factor.pieces()):
-        return (factor.array + jnp.maximum(damping, least_ridge(1, array.dtype))) ** -0.25
-    floor = least_ridge(n, array.dtype)
-    ridge, least = jnp.maximum(damping, floor), max(least_damping, floor) / n
-    return factor.joined([inverse_fourth_root(piece, ridge, least) for piece in pieces])
+    factor = Factor.of(factor.scaled(widths * reciprocal(factor.trace())))
+    floor = least_ridge(n if factor.pieces() else 1, array.dtype)
+    ridge, least = jnp.maximum(damping, floor), max(least_damping, floor)
+    pieces = [inverse_fourth_root(piece, ridge, least, n) for piece in factor.pieces()]
+    root = factor.joined(pieces) if pieces else (factor.array + ridge) ** -0.25
+    return root, jnp.isfinite(root.reshape(len(root), -1).sum(1))
