@@ -58,7 +58,9 @@ def main() -> None:
         ("Adam", race.scheduled(loss, optax.adam(ADAM_RATE)), ADAM_BATCH),
     ):
         params, batches = models.init_autoencoder(0), (x[i] for i in data.shuffled(len(x), size))
-        saved = args.checkpoints and Checkpoints(args.checkpoints / name)
+        saved = args.checkpoints and Checkpoints(
+            args.checkpoints / name, example="autoencoder", seconds=args.seconds
+        )
         evaluate = functools.partial(error, x=x)
         runs.append(race.train(name, trainer, params, batches, args.seconds, evaluate, 25, saved))
     for run in runs:

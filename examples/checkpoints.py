@@ -1,22 +1,41 @@
 """Checkpoints with orbax. A save counts only once it is complete, so a kill loses nothing else."""
 
 import pathlib
+import re
 from typing import Any
 
 
 class Checkpoints:
-    """The last two saves of a pytree, each with notes that JSON can hold."""
+    """The last two saves of a pytree, each with notes that JSON can hold.
 
-    def __init__(self, folder: pathlib.Path) -> None:
+    Args:
+        run: what tells this run from others. The folder of another run ends the program.
+    """
+
+    def __init__(self, folder: pathlib.Path, **run: Any) -> None:
         import orbax.checkpoint as ocp  # it takes seconds, so only runs that save pay for it
 
+        if re.match(r"[\w+.-]{2,}:/", str(folder)):
+            raise SystemExit(f"--checkpoints {folder} is a URL. Mount the bucket, or use a folder.")
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+            preservation_policy=ocp.checkpoint_managers.LatestN(2),
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,
         )
-        self._manager, self._args = (
-            ocp.CheckpointManager(folder.resolve(), options=options),
-            ocp.args,
-        )
+        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._args, self._folder, self._run = ocp.args, folder, dict[str, Any]()
+        self.claim(**run)
+
+    def claim(self, **run: Any) -> None:
+        """Adds to what tells this run from others."""
+        self._run |= run
+        stored = {} if self.step is None else self.notes.get("made for", {})
+        for name, value in run.items():
+            if stored.get(name, value) != value:
+                raise SystemExit(
+                    f"{self._folder} holds another run, with {name} {stored[name]} and not "
+                    f"{value}. Pass the same arguments, or a new folder. Nothing was overwritten."
+                )
 
     @property
     def step(self) -> int | None:
@@ -30,7 +49,7 @@ class Checkpoints:
         return self._manager.restore(self.step, args=wanted)["notes"]
 
     def save(self, step: int, tree: Any, notes: dict[str, Any]) -> None:
-        args = self._args
+        args, notes = self._args, notes | {"made for": self._run}
         both = args.Composite(tree=args.StandardSave(tree), notes=args.JsonSave(notes))
         self._manager.save(step, args=both)
 

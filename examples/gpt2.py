@@ -14,6 +14,15 @@ from jax import Array
 
 Weights = dict[str, Array]  # by their names in the checkpoint
 Adapters = dict[str, dict[str, Array]]  # by the name of the layer
+# The values of config.json that `logits` computes. The first is that of a key which is left out.
+COMPUTED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
 
 
 class Pretrained(NamedTuple):
@@ -26,17 +35,33 @@ class Pretrained(NamedTuple):
 def load(name: str = "distilbert/distilgpt2") -> Pretrained:
     """A model of the GPT-2 family, by its name on the Hugging Face hub or from a folder."""
     from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
+    from safetensors.flax import load_file
     from tokenizers import Tokenizer
 
     def file(part: str) -> str:
         return f"{name}/{part}" if pathlib.Path(name).is_dir() else hf_hub_download(name, part)
 
-    stored = load_file(file("model.safetensors"))
-    weights = {key.removeprefix("transformer."): jnp.asarray(a) for key, a in stored.items()}
-    heads = json.loads(pathlib.Path(file("config.json")).read_text())["n_head"]
-    tokenizer = Tokenizer.from_file(file("tokenizer.json")).compile()
-    return Pretrained(weights, heads, lambda text: tokenizer.encode(text).ids, tokenizer.decode)
+    config = json.loads(pathlib.Path(file("config.json")).read_text("utf-8"))
+    for key, values in COMPUTED.items():
+        if config.get(key, values[0]) not in values:
+            raise ValueError(
+                f"{name} has {key}={config[key]!r} in config.json, and this example computes only "
+                f"{values[0]!r}. Use another model, or change `logits` in examples/gpt2.py."
+            )
+    stored = load_file(file("model.safetensors")).items()
+    weights = {key.removeprefix("transformer."): a.astype(jnp.float32) for key, a in stored}
+    tokenizer = Tokenizer.from_str(_without_limits(file("tokenizer.json"))).compile()
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text).ids
+
+    return Pretrained(weights, config["n_head"], encode, tokenizer.decode)
+
+
+def _without_limits(path: str) -> str:
+    """A stored tokenizer, without the truncation and the padding of its last call."""
+    stored = json.loads(pathlib.Path(path).read_text("utf-8"))
+    return json.dumps(stored | {"truncation": None, "padding": None})
 
 
 def passages(model: Pretrained, file: pathlib.Path | None, length: int) -> np.ndarray:

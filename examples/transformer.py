@@ -41,7 +41,10 @@ def main() -> None:
     def run(name: str, trainer: race.Trainer, seconds: float, steps: int | None) -> race.Run:
         params = models.init_transformer(0, args.blocks)
         batches = data.windows(train, BATCH, LENGTH)
-        saved = args.checkpoints and Checkpoints(args.checkpoints / name)
+        given = {key: getattr(args, key) for key in ("steps", "seconds", "blocks")}
+        saved = args.checkpoints and Checkpoints(
+            args.checkpoints / name, example="transformer", **given
+        )
         return race.train(
             name, trainer, params, batches, seconds, evaluate, 25, saved, total_steps=steps
         )

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 
-from examples import gpt2_influence, gpt2_laplace
+from examples import gpt2, gpt2_influence, gpt2_laplace
 
 WORDS = ["<script>", "&amp;", *"abcdef"]
 
@@ -33,6 +33,17 @@ def arguments(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "text.txt").write_text(" ".join(WORDS * 110))
     return ["example", "--model", tmp_path, "--text", tmp_path / "text.txt", "--length", 7]
+
+
+@pytest.mark.usefixtures("arguments")
+def test_a_folder_is_read_as_its_files_say_or_is_refused(tmp_path):
+    path = tmp_path / "tokenizer.json"
+    cut = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation": cut}))
+    assert gpt2.load(str(tmp_path)).encode("a b c d e f") == [2, 3, 4, 5, 6, 7]
+    (tmp_path / "config.json").write_text(json.dumps({"n_head": 2, "activation_function": "relu"}))
+    with pytest.raises(ValueError, match="activation_function='relu'"):
+        gpt2.load(str(tmp_path))
 
 
 def run(example, monkeypatch, *words):

@@ -108,8 +108,16 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
     args, molecule = arguments()
     problem, started = vmc.Vmc(molecule), time.perf_counter()
-    saved = args.checkpoints and Checkpoints(args.checkpoints)
+    saved = args.checkpoints and Checkpoints(
+        args.checkpoints,
+        charges=molecule.charges.tolist(),
+        nuclei=molecule.nuclei.tolist(),
+        electrons=[molecule.up, molecule.down],
+        seed=args.seed,
+    )
     settings, resumes = choose_settings(args, saved), saved and saved.step is not None
+    if saved:
+        saved.claim(optimizer=settings.optimizer, walkers=settings.walkers)
     steps = None if args.seconds else args.steps or default_steps(molecule, settings)
     start = network.init(molecule, args.seed), sampler.init(molecule, settings.walkers, args.seed)
     if pretraining.applies(molecule) and not resumes:

@@ -103,7 +103,9 @@ def read_xyz(path: pathlib.Path) -> list[Atom]:
 
 def _columns(comment: str, path: pathlib.Path) -> tuple[int, int]:
     """The columns of the element and of x. An extended file names them in its comment line."""
-    if re.search(r"""(?i)\bpbc\s*=\s*["'\[{]?[\sF,]*T""", comment):
+    flags = re.search(r"""(?i)\bpbc\s*=\s*["'\[{]?((?:[\s,]*(?:true|false|t|f)\b)+)""", comment)
+    # A lattice is periodic in all directions, unless `pbc` says otherwise.
+    if "t" in flags[1].lower() if flags else re.search(r"(?i)\bLattice\s*=", comment):
         raise ValueError(f"{path} describes a periodic system. Only molecules are supported.")
     named = re.search(r"""(?i)\bProperties\s*=\s*["']?(\w+:[^\s"']*)""", comment)
     if not named:

@@ -79,3 +79,17 @@ def test_an_extended_file_names_its_columns(columns, row, tmp_path):
     path.write_text(path.read_text().replace("pos:", "forces:"))
     with pytest.raises(ValueError, match="pos:R:3"):
         molecules.read_xyz(path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_periodic"),
+    [("", True), ('pbc="False False True"', True), ("pbc=[F, T, F]", True), ('pbc="F F F"', False)],
+)
+def test_a_lattice_is_periodic_unless_its_flags_say_otherwise(flags, is_periodic, tmp_path):
+    path = tmp_path / "h.xyz"
+    path.write_text(f'1\nLattice="2 0 0 0 2 0 0 0 2" {flags}\nH 0 0 0\n')
+    if is_periodic:
+        with pytest.raises(ValueError, match="periodic"):
+            molecules.read_xyz(path)
+    else:
+        assert molecules.read_xyz(path) == [(1, (0, 0, 0))]

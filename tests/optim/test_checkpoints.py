@@ -101,6 +101,15 @@ def test_blocks_are_keyed_by_path_and_not_by_order():
     assert_close(other.operator(state) @ params, jax.grad(loss, 1)("ab", params, x), 1e-5)
 
 
+def test_an_examples_folder_belongs_to_one_run(tmp_path):
+    Checkpoints(tmp_path, charges=[2.0]).save(1, draw(w=(2,)), {})
+    assert Checkpoints(tmp_path, charges=[2.0]).step == 1
+    with pytest.raises(SystemExit, match=r"another run, with charges \[2.0\] and not \[3.0\]"):
+        Checkpoints(tmp_path, charges=[3.0])
+    with pytest.raises(SystemExit, match="is a URL"):
+        Checkpoints(pathlib.Path("gs://bucket/run"))
+
+
 def test_race_resumes_with_the_same_batches_and_schedule(tmp_path, monkeypatch):
     clock = types.SimpleNamespace(perf_counter=itertools.count().__next__)
     monkeypatch.setattr(race, "time", clock)
