@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array
 
 from kfac_tags._base.errors import check_choice, check_count, check_number, here
+from kfac_tags.tracer.arguments import parameters
 
-Schedule = Callable[[Array], Any]
+Schedule = Callable[..., Any]
 MODES = {
     **dict.fromkeys(("fisher_gradients", "fisher_curvature_prop", "ggn_curvature_prop"), "sampled"),
     **dict.fromkeys(("fisher_exact", "ggn_exact"), "exact"),
@@ -23,6 +23,7 @@ _WITHOUT_EFFECT = {
     *("always_use_exact_qmodel_for_damping_adjustment", "should_vmap_estimator_samples"),
     *("distributed_precon_apply", "distributed_inverses", "debug", "layer_tag_to_block_ctor"),
     *("forbid_setting_attributes_after_finalize", "modifiable_attribute_exceptions"),
+    "reject_damping_increase_factor",
 }
 _TUNES = "`kfac_tags.Optimizer` tunes the step size, the momentum and the damping itself."
 _CHOOSES = "`kfac_tags.Optimizer` takes `diagonal=` and `frozen=` to choose the blocks."
@@ -38,15 +39,25 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "use_exact_inverses": (False, "The operators of `kfac_tags.kfac` have exact inverses."),
     "num_estimator_samples": (1, 'Use estimation_mode="fisher_exact" for less noise.'),
     "norm_to_scale_identity_weight_per_block": (None, "All blocks share one damping."),
+    "regularized_parameters_path_exclusions": ("", "`l2_reg` applies to all parameters."),
+    "value_func_for_estimator": (None, "Tag the loss in the function that is differentiated."),
+    "use_initial_damping_calibration": (False, _TUNES),
+    "use_step_rejection": (False, _TUNES),
+    "precon_damping_schedule": (None, "Use `precon_damping_mult`."),
+    "precon_power": (-1.0, "The preconditioner is the inverse."),
     "include_per_param_norms_in_stats": (False, "Compute them from the parameters."),
     "include_registered_loss_in_stats": (False, "Return that loss in `aux`."),
 }
 
 
 def leading_size(batch: Any) -> int | None:
-    """The length that the arrays of `batch` share, if they do."""
-    sizes = {a.shape[0] for a in jax.tree.leaves(batch) if a.shape}
-    return sizes.pop() if len(sizes) == 1 else None
+    """The length of the first array of `batch`, which kfac-jax takes for the batch size."""
+    return next((a.shape[0] for a in jax.tree.leaves(batch)[:1] if a.shape), None)
+
+
+def counts_data(schedule: Schedule | None) -> bool:
+    """Whether `schedule` also takes the number of examples so far."""
+    return schedule is not None and any(p.name == "data_seen" for p in parameters(schedule))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,6 +84,7 @@ class Arguments:
     multi_device: bool = False
     pmap_axis_name: str = "kfac_axis"
     include_norms_in_stats: bool = False
+    invalid_metric_value: Any = math.nan
 
     def __post_init__(self) -> None:
         if self.estimation_mode is not None:
@@ -83,6 +95,11 @@ class Arguments:
         for name in ("l2_reg", "num_burnin_steps", "norm_constraint", "precon_damping_mult"):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, lambda x: 0 <= x <= math.inf, "a number of at least 0")
+
+    @property
+    def schedules(self) -> dict[str, Schedule | None]:
+        """By the name of the setting."""
+        return {n: getattr(self, f"{n}_schedule") for n in ("learning_rate", "momentum", "damping")}
 
     @classmethod
     def of(cls, auto_register_kwargs: Any = None, **given: Any) -> "Arguments":

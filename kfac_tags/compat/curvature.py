@@ -34,6 +34,7 @@ from kfac_tags.tracer.tracing import PerShape, trace
 # A state by the paths of its arrays, so that a pickle of it names no class of the engine's. It has
 # no key, which a program's `1.0 * x` copy would round.
 Stored = dict[str, Array]
+DATA_SEEN = "data_seen"  # the examples so far, which a state holds only if a schedule needs them
 
 
 class _Rule(Natural):
@@ -121,6 +122,7 @@ class Curvature:
     def _restored(self, stored: Stored, analysis: Analysis) -> PreconditionerState:
         fresh = jax.eval_shape(lambda: self._fresh(analysis))
         given, wanted = ({k: a.shape for k, a in s.items()} for s in (stored, _stored(fresh)))
+        given.pop(DATA_SEEN, None)
         if given != wanted:
             name = min(set(given.items()) ^ set(wanted.items()))[0]
             raise ValueError(

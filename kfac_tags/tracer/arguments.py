@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from kfac_tags._base.devices import AxisName
-from kfac_tags._base.errors import FallbackWarning, check_loss, describe, warn
+from kfac_tags._base.errors import check_loss, describe
 from kfac_tags._base.meshes import without_shardings
 from kfac_tags.tracer.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import trace
@@ -137,14 +137,11 @@ def _check_kept(function: Any, before: dict[Any, Any], after: dict[Any, Any], re
     for path, leaf in after.items():
         if leaf is not before.get(path, leaf) and id(leaf) not in returned:
             name = jax.tree_util.keystr(path[1:-1], simple=True, separator="/")
-            warn(
-                FallbackWarning(
-                    f"{describe(function)} changes the variable {name} of an argument, and a step "
-                    "does not keep that. Return the model's state with `has_aux=True`, and pass "
-                    "`stats.aux` to the next step."
-                )
+            raise ValueError(
+                f"{describe(function)} changes the variable {name} of an argument, and a step "
+                "would lose that. Return the model's state with `has_aux=True`, and pass "
+                "`stats.aux` to the next step."
             )
-            return
 
 
 def _is_static(leaf: Any) -> bool:
@@ -157,7 +154,8 @@ def _is_equinox(node: Any) -> bool:
     return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Those of `function`, as far as it shows them."""
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # It is built in, or no function.
@@ -166,12 +164,12 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     """Whether `function` accepts the keyword `name`."""
-    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in _parameters(function))
+    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in parameters(function))
 
 
 def lacks(function: Callable[..., Any], name: str, given: int) -> bool:
     """Whether `function` still needs the argument `name` after `given` positional ones."""
     return any(
         p.name == name and p.default is p.empty and (i >= given or p.kind == p.KEYWORD_ONLY)
-        for i, p in enumerate(_parameters(function))
+        for i, p in enumerate(parameters(function))
     )

@@ -155,7 +155,8 @@ def test_function_state_is_passed_on_and_the_batch_size_scales_the_curvature():
     opt = kfac_jax.Optimizer(jax.value_and_grad(loss, has_aux=True), 0.0, value_func_has_state=True)
     w, x, settings = jnp.zeros((1, 1)), normal(4, 3), SETTINGS | {"learning_rate": 1, "damping": 0}
     w, _, calls, _ = opt.step(w, opt.init(w, KEY, x, 0), KEY, batch=x, func_state=4, **settings)
-    assert (w.item(), calls) == (pytest.approx(x.sum() / (x**2).sum()), 5)
+    # Each burn-in batch starts from the given state, and the step from their mean.
+    assert (w.item(), calls) == (pytest.approx(x.sum() / (x**2).sum()), 6)
 
 
 def test_layer_without_samples_is_reported_and_takes_one_pass():
@@ -235,3 +236,42 @@ def test_install_refuses_to_mix_with_kfac_jax_itself(monkeypatch):
     monkeypatch.setitem(sys.modules, "kfac_jax", types.ModuleType("kfac_jax"))
     with pytest.raises(RuntimeError, match="before the other imports"):
         compat.install()
+
+
+def one_step(batches, given=None, **arguments):
+    def squares(w, batch):
+        out = (batch[0] @ w).reshape(-1, 1)
+        kfac_jax.register_squared_error_loss(out, jnp.ones_like(out))
+        return ((out - 1) ** 2).sum() / len(batch[0])
+
+    arguments = {
+        "l2_reg": 0.0,
+        "num_burnin_steps": 0,
+        "estimation_mode": "fisher_exact",
+    } | arguments
+    opt, w = kfac_jax.Optimizer(jax.value_and_grad(squares), **arguments), jnp.zeros((1, 1))
+    state = opt.init(w, KEY, batches[0])
+    for batch in batches:
+        w, state, stats = opt.step(w, state, KEY, batch=batch, momentum=0.0, **given)
+    return w.item(), stats
+
+
+def test_the_first_array_gives_the_batch_size_and_l2_is_not_multiplied():
+    x, given = normal(4, 3, 1), {"learning_rate": 1.0, "damping": 0.01}
+    found, stats = one_step([(x, jnp.ones(7))], given=given, l2_reg=0.5, precon_damping_mult=10.0)
+    assert found == pytest.approx(x.sum() / 2 / ((x**2).sum() / 2 + 0.6))
+    assert (stats["batch_size"], stats["precon_damping"]) == (4, pytest.approx(0.1))
+
+
+def test_a_schedule_gets_the_examples_so_far_and_defaults_are_accepted():
+    batches, schedule = (
+        [(normal(n, 1),) for n in (4, 3, 5)],
+        lambda step, data_seen: data_seen / 100,
+    )
+    defaults = {"precon_power": -1.0, "use_step_rejection": False, "invalid_metric_value": -1.0}
+    stats = one_step(batches, given={"damping": 0.1}, learning_rate_schedule=schedule, **defaults)[
+        1
+    ]
+    assert (stats["learning_rate"], stats["data_seen"], stats["rho"]) == (0.07, 12, -1)
+    with pytest.raises(NotImplementedError, match="precon_power"):
+        one_step(batches, precon_power=-0.5)

@@ -118,7 +118,7 @@ def test_change_of_an_nnx_variable_that_is_not_returned_is_reported():
 
     x = problem()[1]
     kt.Optimizer(loss, has_aux=True).init(Named(), x, key=KEY)
-    with pytest.warns(kt.FallbackWarning, match=r"calls.*has_aux"):
+    with pytest.raises(ValueError, match=r"calls.*has_aux"):
         kt.Optimizer(lambda *args: loss(*args)[0]).init(Named(), x, key=KEY)
 
 

@@ -1,6 +1,7 @@
 """kfac-jax's optimizer, for step sizes, momenta and dampings that the program sets."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax import Array, lax
 from kfac_tags._base.errors import check_loss, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags._base.numerics import ratio
-from kfac_tags.compat.arguments import Arguments
-from kfac_tags.compat.curvature import Curvature, Stored
+from kfac_tags.compat.arguments import Arguments, counts_data
+from kfac_tags.compat.curvature import DATA_SEEN, Curvature, Stored
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.observation import Evaluation
 
@@ -34,7 +35,8 @@ class OptimizerState:
 class Optimizer:
     """K-FAC for a function that gives a loss and its gradient, and tags that loss on the way.
 
-    With the K-FAC matrix `P`, damped by `damping + l2_reg`, a step is
+    With the K-FAC matrix `P`, damped by `precon_damping_mult · damping + l2_reg`,
+    a step is
 
         δ = -learning_rate · P⁻¹ g + momentum · δ_last,
 
@@ -130,8 +132,13 @@ class Optimizer:
             return batch if data_iterator is None else next(data_iterator)
 
         if self._arguments.num_burnin_steps and _is_first(state, global_step_int):
-            for _ in range(self._arguments.num_burnin_steps):
-                state, rng = self._compiled_burn_in(params, state, rng, next_batch(), func_state)
+            count, total = int(self._arguments.num_burnin_steps), None
+            for _ in range(count):
+                state, rng, new = self._compiled_burn_in(
+                    params, state, rng, next_batch(), func_state
+                )
+                total = new if total is None else jax.tree.map(_add, total, new)
+            func_state = jax.tree.map(functools.partial(_mean, count), total, new)
         params, state, func_state, stats = self._compiled_step(
             params, state, rng, next_batch(), func_state, settings
         )
@@ -139,7 +146,7 @@ class Optimizer:
         return params, state, *[func_state] * self._arguments.value_func_has_state, stats
 
     def _per_device(self, name: str, value: Any, state: OptimizerState) -> Any:
-        if (value is None) == (getattr(self._arguments, f"{name}_schedule") is None):
+        if (value is None) == (self._arguments.schedules[name] is None):
             raise ValueError(
                 f"`step` ({here()}) needs one {name}. Pass either `{name}` here, or "
                 f"`{name}_schedule` to the optimizer."
@@ -160,23 +167,21 @@ class Optimizer:
 
     def _init(self, params: Any, rng: Array, batch: Any, func_state: Any) -> OptimizerState:
         stored = self._curvature.init(params, self._args(rng, batch, func_state))
+        if any(map(counts_data, self._arguments.schedules.values())):
+            stored[DATA_SEEN] = jnp.zeros((), float)
         return OptimizerState(
             jax.tree.map(jnp.zeros_like, params), stored, jnp.zeros((), jnp.int32)
         )
 
     def _burn_in(
         self, params: Any, state: OptimizerState, rng: Array, batch: Any, func_state: Any
-    ) -> tuple[OptimizerState, Array]:
+    ) -> tuple[OptimizerState, Array, Any]:
         rng, own, signs = jax.random.split(rng, 3)
-        stored = self._curvature.precondition(
-            state.estimator_state,
-            params,
-            self._args(own, batch, func_state),
-            signs,
-            Evaluation({}),
-            None,
-        )[1]
-        return dataclasses.replace(state, estimator_state=stored), rng
+        args, old = self._args(own, batch, func_state), state.estimator_state
+        stored = self._curvature.precondition(old, params, args, signs, Evaluation({}), None)[1]
+        if self._arguments.value_func_has_state:
+            func_state = self._evaluate(params, args)[1]
+        return dataclasses.replace(state, estimator_state=old | stored), rng, func_state
 
     def _evaluate(self, params: Any, args: tuple[Any, ...]) -> tuple[Evaluation, Any, Any]:
         """The loss and the gradient, the next `func_state`, and the aux.
@@ -207,16 +212,25 @@ class Optimizer:
         given: dict[str, Any],
     ) -> tuple[Any, OptimizerState, Any, dict[str, Any]]:
         chosen, (own, signs) = self._arguments, jax.random.split(rng)
-        stats = {
-            name: jnp.asarray(getattr(chosen, f"{name}_schedule")(state.step_counter))
-            if value is None
-            else value
-            for name, value in given.items()
-        }
+        args, old = self._args(own, batch, func_state), state.estimator_state
+        count = (chosen.batch_size_extractor(args[-1]) or 1) * (
+            lax.axis_size(self.pmap_axis_name) if self.multi_device else 1
+        )
+        seen = old.get(DATA_SEEN, state.step_counter * float(count))
+
+        def scheduled(schedule: Any) -> Array:
+            extra = {"data_seen": seen} if counts_data(schedule) else {}
+            return jnp.asarray(schedule(state.step_counter, **extra))
+
+        stats = {k: scheduled(chosen.schedules[k]) if a is None else a for k, a in given.items()}
         rate, momentum = stats["learning_rate"], stats["momentum"]
-        args = self._args(own, batch, func_state)
+        stats["precon_damping"] = stats["damping"] * chosen.precon_damping_mult
+        stats |= {"batch_size": jnp.int32(count), "data_seen": seen + count}
+        # These belong to the adaptive settings.
+        invalid = jnp.asarray(chosen.invalid_metric_value, float)
+        stats |= dict.fromkeys(("rho", "new_loss", "quad_model_change"), invalid)
         evaluation, func_state, aux = self._evaluate(params, args)
-        ridge = jnp.asarray((stats["damping"] + chosen.l2_reg) * chosen.precon_damping_mult)
+        ridge = jnp.asarray(stats["precon_damping"] + chosen.l2_reg)
         direction, stored, healthy = self._curvature.precondition(
             state.estimator_state, params, args, signs, evaluation, ridge
         )
@@ -232,7 +246,9 @@ class Optimizer:
             leaves[i] = jnp.where(healthy, leaves[i] + a, leaves[i]).astype(leaves[i].dtype)
             last[i] = jnp.where(healthy, a, last[i]).astype(last[i].dtype)
 
-        stats |= {"loss": evaluation.loss, "step": state.step_counter + 1, "skipped": ~healthy}
+        assert evaluation.loss is not None
+        loss = jnp.where(healthy | ~jnp.isfinite(evaluation.loss), evaluation.loss, jnp.nan)
+        stats |= {"loss": loss, "step": state.step_counter + 1, "skipped": ~healthy}
         stats |= {"scaled_grad_norm_sq": size} | ({"aux": aux} if chosen.value_func_has_aux else {})
         if chosen.include_norms_in_stats:
             vectors = {
@@ -242,8 +258,22 @@ class Optimizer:
                 "update": update,
             }
             stats |= {f"{name}_norm": jnp.sqrt(dot(a, a)) for name, a in vectors.items()}
+        stored |= {DATA_SEEN: stats["data_seen"]} if DATA_SEEN in old else {}
         state = OptimizerState(jax.tree.unflatten(tree, last), stored, stats["step"])
         return jax.tree.unflatten(tree, leaves), state, func_state, stats
+
+
+def _mean(count: int, total: Array, last: Array) -> Array:
+    """That of the burn-in's results. Keys and flags have none, so the last one stands."""
+    return (total / count).astype(last.dtype) if _is_number(last) else last
+
+
+def _add(total: Array, new: Array) -> Array:
+    return total + new if _is_number(new) else new
+
+
+def _is_number(a: Array) -> bool:
+    return any(jnp.issubdtype(a.dtype, kind) for kind in (jnp.inexact, jnp.signedinteger))
 
 
 def _is_first(state: OptimizerState, step: int | None) -> bool:
