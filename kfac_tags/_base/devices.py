@@ -94,6 +94,11 @@ class Devices:
         return math.prod(map(lax.axis_size, self.axes)) if self.mesh is None else self.mesh.size
 
     @property
+    def shards(self) -> int:
+        """The devices that each run the loss on a batch of their own."""
+        return self.count if self.axes else 1
+
+    @property
     def index(self) -> Array | int:
         return lax.axis_index(self.axes) if self.axes else 0
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import sysconfig
 import warnings
@@ -90,15 +91,16 @@ def check_number(name: str, value: Any, valid: Callable[[float], bool], wanted: 
         return
     try:
         fine = not isinstance(value, str) and valid(float(value))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         fine = False
     if not fine:
         raise ValueError(f"{name}={value!r} ({here()}) is not valid. Pass {wanted}.")
 
 
-def check_count(name: str, value: Any) -> None:
-    """Raises unless the argument `name` is a positive whole number."""
-    check_number(name, value, lambda n: n >= 1 and n % 1 == 0, "a whole number of at least 1")
+def check_count(name: str, value: Any, most: float = 2**31 - 1) -> None:
+    """Raises unless the argument `name` is a positive whole number. Counters have 32 bits."""
+    wanted = "a whole number of at least 1" + (f" and at most {most:,}" if most < math.inf else "")
+    check_number(name, value, lambda n: 1 <= n <= most and n % 1 == 0, wanted)
 
 
 def check_key(key: Any) -> None:

@@ -140,7 +140,22 @@ def difference(state: Any, layout: Layout) -> str | None:
 
 def check_state(state: Any, layout: Layout) -> None:
     """Raises unless `state` has the blocks of `layout`."""
-    if found := difference(state, layout):
+    _refuse(difference(state, layout))
+
+
+def check_shapes(state: Any, wanted: Any) -> None:
+    """Raises unless `state` has the arrays of the `wanted` one, in their shapes."""
+    ours, theirs = (
+        {jax.tree_util.keystr(path): np.shape(a) for path, a in jax.tree.leaves_with_path(tree)}
+        for tree in (state, wanted)
+    )
+    for name in sorted({*ours, *theirs}):
+        if ours.get(name) != theirs.get(name):
+            _refuse(f"{name} has the shape {ours.get(name)}, not {theirs.get(name)}")
+
+
+def _refuse(found: str | None) -> None:
+    if found:
         raise ValueError(
             f"The state at {here()} belongs to another model or other options: {found}. "
             "Make a new state with `init`."

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from kfac_tags._base import devices, meshes
+from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Factor, Kronecker
@@ -21,7 +22,11 @@ from kfac_tags.blocks.formats import check_format, if_known
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
 from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.kernels.reductions import dot
 from kfac_tags.kernels.stacks import map_stacked
+
+Parts = dict[str, Array]  # by the name of each block and each diagonal
+_RESOLUTION = 4  # machine epsilons of the largest eigenvalue, below which one is only rounding
 
 
 class Spectrum(NamedTuple):
@@ -46,6 +51,31 @@ def decompose(curvature: Curvature) -> Spectrum:
         spectrum.bases[name] = left, right
         spectrum.values[name] = a[:, :, None] * b[:, None]
     return sharing.spread(spectrum)
+
+
+def _resolved(spectrum: Spectrum, damping: Any) -> dict[str, Array]:
+    """Whether each damped eigenvalue is more than the rounding of a factor's largest.
+
+    A diagonal factor has no such rounding.
+    """
+    found = {name: a + damping > 0 for name, a in spectrum.values.items()}
+    for name, bases in spectrum.bases.items():
+        values = spectrum.values[name]
+        least = _RESOLUTION * jnp.finfo(values.dtype).eps * values.max((1, 2), keepdims=True)
+        for basis, other in zip(bases, (2, 1)):
+            if basis.ndim == 3:
+                found[name] &= values.max(other, keepdims=True) + damping > least
+    return found
+
+
+@functools.partial(meshes.compiled, static=(2,))
+def _damped_powers(spectrum: Spectrum, damping: Any, power: float) -> tuple[Parts, Parts, Array]:
+    resolved, powers, lost = _resolved(spectrum, damping), {}, {}
+    for name, values in spectrum.values.items():
+        is_lost = ~resolved[name] & ~jnp.isnan(values)
+        powers[name] = jnp.where(is_lost, 0, (values + damping) ** power)
+        lost[name] = is_lost.astype(values.dtype)
+    return powers, lost, jnp.array([a.any() for a in lost.values()]).any()
 
 
 def _apply(layout: Layout, spectrum: Spectrum, leaves: dict[int, Array]) -> dict[int, Array]:
@@ -98,27 +128,57 @@ class BlockOperator(Operator):
         """The product of the trained `leaves` with the matrix that has other eigenvalues."""
         return _compiled(_apply, self.layout, self.spectrum()._replace(values=values), leaves)
 
-    def _powers(self, damping: Any, power: float) -> dict[str, Array]:
-        """Those of the damped eigenvalues. The last are kept, for a solver asks again and again."""
+    def _powers(self, damping: Any, power: float) -> tuple[Parts, Parts | None]:
+        """Those of the damped eigenvalues, and ones for those that are lost in the rounding.
+
+        The second is None if there is known to be none. The last results are kept, for a solver
+        asks again and again.
+        """
         is_known = _is_concrete((self, damping))
         key = (float(damping), power) if is_known else None
         if is_known and self.__dict__.get("_last", (None,))[0] == key:
             return self.__dict__["_last"][1]
-        values = {name: (a + damping) ** power for name, a in self.spectrum().values.items()}
-        if is_known and _is_concrete(values):
-            self.__dict__["_last"] = key, values
-        return values
+        powers, lost, has_lost = _damped_powers(self.spectrum(), damping, power)
+        if is_known and _is_concrete(powers):
+            self.__dict__["_last"] = key, (powers, lost := lost if has_lost else None)
+        return powers, lost
 
     def _power(self, leaves: dict[int, Array], damping: Any, power: float) -> Any:
-        """The product with a negative power of `self + damping * I`."""
+        """The product with a negative power of `self + damping * I`, where that is not zero."""
         check_damping(damping)
+        ridge = jnp.asarray(damping, self.layout.dtype)
         return self._tree(
-            self.with_values(self._powers(damping, power), leaves),
-            lambda i: leaves[i] * jnp.asarray(damping, self.layout.dtype) ** power,
+            self.with_values(self._powers(damping, power)[0], leaves),
+            lambda i: leaves[i] * jnp.where(ridge > 0, ridge**power, 0),
         )
 
+    def _checked(self, method: str, leaves: dict[int, Array], damping: Any, power: float) -> Any:
+        """`_power`, unless `leaves` have a part in which the damped matrix is only rounding."""
+        found, lost = self._power(leaves, damping, power), self._powers(damping, power)[1]
+        others = {i: a for i, a in leaves.items() if i not in self.layout.trained}
+        if lost is None and not others:
+            return found
+        parts = {} if lost is None else self.with_values(lost, leaves)
+        left = dot(parts, parts) + jnp.where(damping == 0, dot(others, others), 0)
+        fails = left > jnp.finfo(self.layout.dtype).eps * dot(leaves, leaves)
+        if isinstance(fails, jax.core.Tracer):
+            return jax.tree.map(lambda a: jnp.where(fails, jnp.nan, a), found)
+        if fails:
+            least = 2 * _RESOLUTION * jnp.finfo(self.layout.dtype).eps * self.top_eigenvalues()[0]
+            raise ValueError(
+                f"`{method}` ({here()}) has no result: with damping={damping}, the matrix is zero "
+                f"or only rounding in directions that it needs. Pass a `damping` of {least:.0e} or "
+                "more."
+            )
+        return found
+
     def solve(self, vector: Any, damping: Any = 0.0) -> Any:
-        return self._power(self._floats(vector), damping, -1.0)
+        return self._checked("solve", self._floats(vector), damping, -1.0)
+
+    def precondition(self, vector: Any, damping: Any) -> Any:
+        powers = {name: 1 / (a + damping) for name, a in self.spectrum().values.items()}
+        leaves = self._floats(vector)
+        return self._tree(self.with_values(powers, leaves), lambda i: leaves[i] / damping)
 
     def noise(self, key: Array) -> dict[int, Array]:
         """A standard normal draw for each leaf."""
@@ -127,7 +187,7 @@ class BlockOperator(Operator):
         return {i: jax.random.normal(k, s, self.layout.dtype) for (i, s), k in zip(shapes, keys)}
 
     def sample(self, key: Array, damping: Any = 0.0) -> Any:
-        return self._power(self.noise(key), damping, -0.5)
+        return self._checked("sample", self.noise(key), damping, -0.5)
 
     def eigenvalues(self) -> dict[str, Array]:
         """Those of each block and diagonal. Holes and elements of other blocks have zeros."""
@@ -139,7 +199,12 @@ class BlockOperator(Operator):
 
     def logdet(self, damping: Any = 0.0) -> Array:
         check_damping(damping)
-        layout, values = self.layout, self.spectrum().values
+        layout, spectrum = self.layout, self.spectrum()
+        values = spectrum.values
+        lost = _damped_powers(spectrum, 0.0, 1.0)[1]
+        values = {
+            name: jnp.where((damping == 0) & (lost[name] > 0), 0, a) for name, a in values.items()
+        }
         total = sum(jnp.log(values[block.name] + damping).sum() for block in layout.blocks)
         for leaf in layout.diagonals:
             logs = jnp.log(values[layout.names[leaf]] + damping)

@@ -20,7 +20,7 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.measure import measure
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.signs import check_signs
+from kfac_tags.estimation.weights import check_signs
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -88,7 +88,7 @@ class Estimator:
         *,
         key: chex.PRNGKey,
     ) -> EstimatorState:
-        """The state after one more batch. `key` draws the signs of the backward pass."""
+        """The state after one more batch, unless that is not finite. `key` draws the signs."""
         self._guard.check(state)
         with naming_non_arrays(params, batch):
             state = self._compiled(state, params, batch, key)[0]
@@ -105,8 +105,13 @@ class Estimator:
         new = split.heard().measure(
             lambda forward, part: measure(forward, jax.random.fold_in(key, part))
         )
-        state = statistics.accumulate(state, new, self._decay, formats.is_usable(state))
-        return state, None
+        # A batch that is not finite is skipped. It shows only while there has been no other.
+        is_empty = (state.weight == 0) | ~statistics.is_finite(state)
+        keep = formats.is_usable(state) & (is_empty | statistics.is_finite(new))
+        sums = jax.tree.map(lambda a: jnp.where(keep & is_empty, 0, a), state[1:])
+        return statistics.accumulate(
+            EstimatorState(state.format, *sums), new, self._decay, keep
+        ), None
 
     def operator(self, state: EstimatorState) -> Operator:
         """The current estimate, as a matrix over the parameters."""

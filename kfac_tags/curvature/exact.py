@@ -14,15 +14,19 @@ from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.curvature import krylov, streams
+from kfac_tags.curvature import krylov
+from kfac_tags.curvature.fitting import open_stream
+from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation import by_example, centring, probes
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
-from kfac_tags.estimation.batches import Index, SplitBatch, Totals
-from kfac_tags.estimation.forward import Forward, coloured, weighted, whitened
+from kfac_tags.estimation.batches import SplitBatch, Totals
+from kfac_tags.estimation.forward import Forward, weighted
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
-from kfac_tags.estimation.signs import check_signs
-from kfac_tags.estimation.splitting import SUM, Weight
+from kfac_tags.estimation.partition import Index, Partition, Whole
+from kfac_tags.estimation.parts import accepting_parts
+from kfac_tags.estimation.weights import check_labels
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.tracer.forward_mode import pushforward
@@ -33,8 +37,12 @@ Product = Callable[[Forward, Leaves], Leaves]
 
 def _ggn(forward: Forward, vector: Leaves) -> Leaves:
     """Before centring, which needs the mean score of all batches."""
-    pairs = zip(forward.losses, forward.push(vector, exactly=True))
-    return forward.pull([coloured(f, whitened(f, tangents)) for f, tangents in pairs])[0]
+    cotangents = []
+    for f, w, t in zip(forward.losses, forward.signed_weights, forward.push(vector, exactly=True)):
+        weight = w.reshape(w.shape + (1,) * f.family.event_ndim)
+        images = f.family.curvature_times(f.inputs, f.targets, t)
+        cotangents.append([jnp.where(weight == 0, 0, weight * a) for a in images])
+    return forward.pull(cotangents)[0]
 
 
 def _hessian(forward: Forward, vector: Leaves) -> Leaves:
@@ -45,55 +53,81 @@ def _hessian(forward: Forward, vector: Leaves) -> Leaves:
 
 
 def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
-    roots = [weighted(*pair) for pair in zip(forward.losses, probes.gradients(forward))]
-    slopes = by_example.slopes(forward, roots, vector)
-    return forward.pull(by_example.scaled(forward, roots, slopes))[0]
+    """An example's values of negative weight make a vector of their own, which is subtracted."""
+    slopes, tangents = probes.gradients(forward), forward.push(vector, exactly=True)
+
+    def of_sign(weights: list[Array], sign: int) -> by_example.Cotangents:
+        losses = (dataclasses.replace(f, weight=w) for f, w in zip(forward.losses, weights))
+        roots = list(map(weighted, losses, slopes))
+        along = by_example.totals(forward, by_example.inner(forward, roots, tangents))
+        return by_example.scaled(forward, roots, sign * along)
+
+    positive = [f.weight for f in forward.losses]
+    found = of_sign(positive, 1)
+    if forward.analysis.has_weights:
+        negative = [jnp.abs(w) - own for w, own in zip(forward.signed_weights, positive)]
+        found = jax.tree.map(jnp.add, found, of_sign(negative, -1))
+    return forward.pull(found)[0]
 
 
 class _Products:
     """The part of an exact operator that is no array."""
 
     def __init__(self, name: str, product: Product, analyser: Analyser, progress: bool) -> None:
-        self.name, self._product, self._analyser, self.progress = name, product, analyser, progress
+        self._name, self._product, self._analyser, self._progress = (
+            name,
+            product,
+            analyser,
+            progress,
+        )
+        self._joining = Joining(analyser, with_penalty=product is _hessian)
         self._compiled = meshes.compiled(self._of_batch)
 
-    def of_batch(self, params: Any, batch: Any, vectors: Leaves) -> streams.Weighted:
-        """A batch's products with a stack of `vectors`, and the mean scores to take out of them."""
-        self._analyser.expect(params, batch)
-        return self._compiled(params, batch, vectors)
+    def __str__(self) -> str:
+        return self._name
 
-    def _of_batch(self, params: Any, batch: Any, vectors: Leaves) -> streams.Weighted:
+    def stream(self, params: Any, batches: Iterable[Any]) -> Stream:
+        stream = open_stream(self._name, self._analyser, params, batches, self._progress)
+        stream.reads_again = True
+        return stream
+
+    def __call__(self, params: Any, stream: Stream, vectors: Leaves) -> Leaves:
+        """The products of all batches as one with a stack of `vectors`."""
+        whole = self._joining.whole(params, stream)
+        found = self._joining.add_up(
+            params, stream, lambda _, batch: self._compiled(params, batch, whole, vectors)
+        )
+        return _images(found, vectors)
+
+    def _of_batch(self, params: Any, batch: Any, whole: Whole, vectors: Leaves) -> Weighted:
+        """A batch's products, and the mean scores to take out of them."""
         analyser, dtype = self._analyser, next(iter(vectors.values())).dtype
-        splitter, scores = analyser.splitter(params, batch), list[tuple[Leaves, Array]]()
         if self._product is _hessian and not analyser.finds_loss(params, batch):
-            examples = max(splitter.examples.size, 1)
-            weight = splitter.weight(params, batch) or Weight(examples, examples)
-            images = _hessian_of(
-                analyser, functools.partial(_scalar, analyser, batch), params, vectors
-            )
-        else:
+            parts = Partition(analyser, params, batch, whole)
+            examples = max(parts.examples, 1)
 
-            def of_part(forward: Forward, _: Index) -> Totals[Any, Array]:
-                product = functools.partial(self._product, forward)
-                means = centring.mean_scores(forward) if self._product is _ggn else ()
-                images = map_model(product, {i: vectors[i] for i in forward.params})
-                return Totals((images, [(m.gradient, m.mass) for m in means]), forward.count)
+            def of_plain_part(index: Index, size: int) -> tuple[Leaves, None]:
+                scalar = functools.partial(_scalar, analyser, parts.part(index, size))
+                found = _hessian_of(analyser, scalar, parts.params, vectors)
+                share = size / examples if size else 1 / parts.shards
+                return {i: share * a for i, a in found.items()}, None
 
-            split = SplitBatch(analyser, params, batch)
-            (images, scores), count, _ = split.reduce(of_part)
-            weight = split.weight(count)
-        once = None
-        if self._product is _hessian and weight is SUM:
-            # A penalty is in the loss of every batch, and only once in that of all.
-            once = _hessian_of(
-                analyser, lambda p: splitter.constant_term(p, batch), params, vectors
-            )
-            images = {i: a - once[i] for i, a in images.items()}
-        return streams.Weighted.of(weight, (images, scores), (once, 1), dtype)
+            images = parts.devices.sum(parts.in_turn(of_plain_part)[0])
+            return Weighted.of(parts.weight(examples, dtype), (images, []), None, dtype)
+
+        def of_part(forward: Forward, _: Index) -> Totals[Any, Array]:
+            product = functools.partial(self._product, forward)
+            means = centring.mean_scores(forward) if self._product is _ggn else ()
+            images = map_model(product, {i: vectors[i] for i in forward.params})
+            return Totals((images, [(m.gradient, m.mass) for m in means]), forward.count)
+
+        split = SplitBatch(analyser, params, batch, whole)
+        means, count, _ = split.reduce(of_part)
+        return Weighted.of(split.weight(count), means, None, dtype)
 
 
 def _scalar(analyser: Analyser, batch: Any, params: Any) -> Array:
-    result = analyser.loss(params, batch)
+    result = accepting_parts(analyser.loss)(params, batch)
     return result[0] if analyser.options.has_aux else result
 
 
@@ -117,11 +151,9 @@ def _hessian_of(
 
 
 @meshes.compiled
-def _images(found: streams.Weighted, vectors: Leaves) -> Leaves:
+def _images(found: Weighted, vectors: Leaves) -> Leaves:
     """The products of all batches as one."""
-    (images, scores), (once, batches) = found.mean(), found.sums
-    if once is not None:
-        images = {i: a + once[i] / batches for i, a in images.items()}
+    images, scores = found.mean()
     for score in (centring.per_root_mass(*pair) for pair in scores):
         slopes = jax.vmap(functools.partial(dot, score))(vectors)
         images = {i: a - jnp.tensordot(slopes, score[i], 0) for i, a in images.items()}
@@ -137,16 +169,6 @@ def _flat(stacks: Leaves) -> Array:
     return jnp.concatenate([a.reshape(len(a), a[0].size) for a in stacks.values()], axis=1)
 
 
-class _Stream:
-    """Batches that are no pytree, as a static part of one."""
-
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self.batches = batches
-
-
-jax.tree_util.register_static(_Stream)
-
-
 @functools.partial(
     jax.tree_util.register_dataclass, data_fields=["params", "batches"], meta_fields=["products"]
 )
@@ -160,7 +182,7 @@ class ExactOperator(Operator):
     batches: Any
 
     def __repr__(self) -> str:
-        return f"<{self.products.name} operator: {self.size:,} parameters>"
+        return f"<{self.products} operator: {self.size:,} parameters>"
 
     @property
     def domain(self) -> Any:
@@ -173,13 +195,10 @@ class ExactOperator(Operator):
 
     def times(self, vectors: Leaves) -> Leaves:
         """The products with a stack of `vectors`, which need hold only the trained leaves."""
-        products = self.products
-        batches = self.batches.batches if isinstance(self.batches, _Stream) else self.batches
-        read = streams.read(products.name, batches, products.progress)
-        found = streams.add_up(
-            lambda _, batch: products.of_batch(self.params, batch, vectors), read
-        )
-        return _images(found, vectors)
+        stream = self.batches
+        if not isinstance(stream, Stream):
+            stream = self.products.stream(self.params, stream)
+        return self.products(self.params, stream, vectors)
 
     def __matmul__(self, vector: Any) -> Any:
         return self._unravel(self._products(self._ravel(vector)[None])[0])
@@ -212,7 +231,9 @@ class ExactOperator(Operator):
 
         def precondition(x: Array) -> Array:
             return (
-                self._ravel(preconditioner.solve(self._unravel(x), ridge)) if preconditioner else x
+                self._ravel(preconditioner.precondition(self._unravel(x), ridge))
+                if preconditioner
+                else x
             )
 
         remedy = "Raise `damping` or `max_steps`, or pass a `preconditioner` such as `kfac(...)`."
@@ -264,18 +285,16 @@ def _operator(
     progress: bool,
     options: dict[str, Any],
 ) -> Operator:
-    streams.check_batches(name, batches, again=True)
     purpose = Purpose.ESTIMATE if product is _empirical_fisher else Purpose.LIKELIHOOD
     analyser = Analyser(loss, Options.of(options), needs_blocks=False, purpose=purpose)
-    first, _ = streams.peek(name, batches)
+    products = _Products(name, product, analyser, progress)
+    stream = products.stream(params, batches)
     # A fault in the loss shows now, and not at the first product.
-    (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, first)
-    if product is not _hessian:
-        check_signs(analyser, params, first)
+    (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, stream.first)
     if product is _ggn:
-        check_likelihood(analyser.for_batch(params, first))
-    kept = batches if type(batches) in (list, tuple) else _Stream(batches)
-    return ExactOperator(_Products(name, product, analyser, progress), params, kept)
+        check_likelihood(analyser.for_batch(params, stream.first))
+        check_labels(analyser, params, stream.first)
+    return ExactOperator(products, params, batches if stream.is_list else stream)
 
 
 def ggn(
@@ -293,7 +312,7 @@ def ggn(
 
     Args:
         loss, params, progress, **options: as in `kfac`.
-        batches: an iterable of batches that can be read many times.
+        batches: an iterable of batches, which each product reads.
 
     Returns:
         An `Operator`, each of whose products reads all batches.

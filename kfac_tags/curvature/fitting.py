@@ -1,5 +1,6 @@
 """K-FAC and EK-FAC over a data set."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,30 +13,40 @@ from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import check_choice, check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
-from kfac_tags.curvature import streams
 from kfac_tags.curvature.block_operators import (
     BlockOperator,
     EigenOperator,
     KroneckerOperator,
     Spectrum,
 )
+from kfac_tags.curvature.joining import Joining, Weighted
+from kfac_tags.curvature.observations import Counts, Observations, Tally
 from kfac_tags.curvature.operators import Operator
+from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation import centring, probes
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches import Index, SplitBatch, Totals
+from kfac_tags.estimation.batches import SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.signs import check_signs
-from kfac_tags.estimation.splitting import Weight
+from kfac_tags.estimation.partition import Index, Whole
 from kfac_tags.estimation.squares import Bases, Parts, Squares, coordinates
+from kfac_tags.estimation.weights import check_labels, check_positive, check_signs
 
 
 class Fitted(NamedTuple):
     operator: BlockOperator
     weight: Array  # what the sum of the batches' weighted losses was divided by
-    extra: Any
+    tally: Tally | None
+    counts: Counts | None
+
+
+def open_stream(
+    caller: str, analyser: Analyser, params: Any, batches: Iterable[Any], progress: bool
+) -> Stream:
+    """The batches that have examples."""
+    return Stream(caller, batches, functools.partial(analyser.is_empty, params), progress)
 
 
 def within(subset: paths.Paths | None, params: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -53,57 +64,53 @@ Statistic = Callable[
 
 
 class Fitting:
-    """Fits K-FAC or EK-FAC to a stream of batches, of which it holds one at a time.
+    """Fits K-FAC or EK-FAC to a stream of batches, of which it holds one at a time."""
 
-    Args:
-        observations: if given, it changes the losses' weights to those of a mean of observations,
-            and returns something more to add up. Batches then weigh as their loss values.
-    """
-
-    def __init__(
-        self,
-        caller: str,
-        analyser: Analyser,
-        params: Any,
-        batches: Iterable[Any],
-        key: Array | None,
-        progress: bool,
-        observations: Callable[[Forward], Any] | None = None,
-    ) -> None:
-        self._caller, self._analyser, self._params, self._batches = (
-            caller,
-            analyser,
-            params,
-            batches,
-        )
-        self._key = jax.random.key(0) if key is None else key
-        self._progress, self._observations = progress, observations
+    def __init__(self, analyser: Analyser, params: Any, stream: Stream, key: Array | None) -> None:
+        self._analyser, self._params, self._stream = analyser, params, stream
+        self._key, self._joining = jax.random.key(0) if key is None else key, Joining(analyser)
         check_key(self._key)
 
-    def __call__(self, method: str) -> Fitted:
+    @functools.cached_property
+    def whole(self) -> Whole:
+        """What the batches need to know of each other."""
+        return self._joining.whole(self._params, self._stream)
+
+    def __call__(self, method: str, observations: Observations | None = None) -> Fitted:
+        """The curvature of the loss, or with `observations` that of their weighted sum."""
         check_choice("method", method, ("kfac", "ekfac"))
-        streams.check_batches(self._caller, self._batches, again=method == "ekfac")
-        found = self._add_up(self._factors, None)
-        layout, version = self._analyser.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
-        (curvature, is_finite), (_, first, extra) = _estimate(found), found.sums
-        if not isinstance(is_finite, jax.core.Tracer) and not is_finite:
+        analyser, stream = self._analyser, self._stream
+        stream.reads_again |= method == "ekfac"
+        check_labels(analyser, self._params, stream.first)
+        (check_positive if observations else check_signs)(analyser, self._params, stream.first)
+        found = self._add_up(self._factors, None, observations)
+        layout, version = analyser.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
+        (curvature, tally, is_sound), (_, first, counts) = _estimate(found), found.sums
+        if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
             raise ValueError(
-                f"`{self._caller}` ({here()}) found a curvature that is not finite. "
-                "`find_non_finite(loss, params, batch)` names the first layer at fault."
+                f"`{stream.caller}` ({here()}) found a curvature that is not finite, or a loss "
+                "that is divided by a negative total. `find_non_finite(loss, params, batch)` "
+                "names the first layer at fault. Check the weights and the labels of the loss too."
             )
         operator = KroneckerOperator(layout, version, curvature)
         if method == "kfac":
-            return Fitted(operator, found.divisor, extra)
+            return Fitted(operator, found.divisor, tally, counts)
         bases = operator.spectrum().bases
-        found = self._add_up(_squares, bases)
+        found = self._add_up(_squares, bases, observations)
         second = found.sums[1]
         if not isinstance(second, jax.core.Tracer) and not 0.5 <= (second + 1) / (first + 1) <= 2:
             raise ValueError(
-                f"`{self._caller}` ({here()}) read {first:.0f} loss values the first time "
+                f"`{stream.caller}` ({here()}) read {first:.0f} loss values the first time "
                 f"and {second:.0f} the second. Pass batches that start anew at each reading."
             )
         spectrum = Spectrum(bases, _eigenvalues(found))
-        return Fitted(EigenOperator(layout, version, spectrum), found.divisor, extra)
+        return Fitted(EigenOperator(layout, version, spectrum), found.divisor, tally, counts)
+
+    def tally(self, observations: Observations) -> tuple[Tally, Counts]:
+        """That of all batches, and their counts, from a pass of their own."""
+        self._stream.reads_again = True
+        found = self._add_up(lambda *_: (None, None), (), observations)
+        return found.mean()[1], found.sums[2]
 
     def _factors(self, forward: Forward, key: Array, _: None) -> Measurement:
         found = measure(forward, key)
@@ -111,39 +118,39 @@ class Fitting:
         statistics.check_state(jax.eval_shape(Measurement.state, found), self._analyser.layouts[0])
         return found
 
-    def _add_up(self, statistic: Statistic, bases: Bases | None) -> streams.Weighted:
-        """The means of `statistic`, and its sums with the loss values and the observations."""
-        analyser, observations = self._analyser, self._observations
+    def _add_up(
+        self, statistic: Statistic, bases: Any, observations: Observations | None
+    ) -> Weighted:
+        """The means of `statistic` with the tally, and its sums with two counts of loss values."""
+        analyser = self._analyser
 
         @meshes.compiled
-        def of_batch(params: Any, batch: Any, bases: Any, key: Array, number: int) -> Any:
-            split = SplitBatch(analyser, params, batch, as_written=observations is not None)
+        def of_batch(given: Any, number: int, batch: Any) -> Weighted:
+            params, whole, key, bases, observations = given
+            split = SplitBatch(analyser, params, batch, whole)
 
             def part(forward: Forward, index: Index) -> Totals[Any, Any]:
-                extra = observations and observations(forward)
+                tally, counts = None, None
+                if observations is not None:
+                    tally, counts = observations.weigh(forward, split.unit(forward))
                 drawn = jax.random.fold_in(key, number * split.count + index)
                 means, sums = statistic(forward, drawn, bases)
-                return Totals(means, (sums, forward.count, extra))
+                return Totals((means, tally), (sums, forward.count, counts))
 
             means, sums, _ = (split.heard() if bases is None else split).reduce(part)
-            weight = Weight(sums[1], sums[1]) if observations else split.weight(sums[1])
-            found = streams.Weighted.of(weight, means, sums, split.analysis.layout.dtype)
+            found = Weighted.of(split.weight(sums[1]), means, sums, split.analysis.layout.dtype)
             return split.devices.spread(found)
 
-        def result(number: int, batch: Any) -> streams.Weighted:
-            analyser.expect(self._params, batch)
-            if number == 0 and bases is None:
-                check_signs(analyser, self._params, batch)
-            return of_batch(self._params, batch, bases, self._key, number)
-
-        return streams.add_up(result, streams.read(self._caller, self._batches, self._progress))
+        given = self._params, self.whole, self._key, bases, observations
+        return self._joining.add_up(self._params, self._stream, functools.partial(of_batch, given))
 
 
 @jax.jit
-def _estimate(found: streams.Weighted) -> tuple[statistics.Curvature, Array]:
-    """The curvature, and whether it is finite."""
-    state = Measurement(found.mean(), found.sums[0]).state()
-    return statistics.estimate(state), statistics.is_finite(state)
+def _estimate(found: Weighted) -> tuple[statistics.Curvature, Tally | None, Array]:
+    """The curvature, the tally, and whether the curvature is sound."""
+    means, tally = found.mean()
+    state = Measurement(means, found.sums[0]).state()
+    return statistics.estimate(state), tally, statistics.is_finite(state) & (found.divisor > 0)
 
 
 def _squares(forward: Forward, key: Array, bases: Bases) -> tuple[tuple[Parts, list[Any]], None]:
@@ -160,8 +167,8 @@ def _squares(forward: Forward, key: Array, bases: Bases) -> tuple[tuple[Parts, l
 
 
 @jax.jit
-def _eigenvalues(found: streams.Weighted) -> Parts:
-    squares, means = found.mean()
+def _eigenvalues(found: Weighted) -> Parts:
+    squares, means = found.mean()[0]
     scores = [centring.per_root_mass(*pair) for pair in means]
     return {k: jnp.maximum(a - sum(s[k] ** 2 for s in scores), 0) for k, a in squares.items()}
 
@@ -177,7 +184,7 @@ def kfac(
     progress: bool = False,
     **options: Any,
 ) -> Operator:
-    """The K-FAC curvature of the loss on all `batches` as one. They are read once.
+    """The K-FAC curvature of the loss on all `batches` as one.
 
     The block of a layer with inputs `a` and output cotangents `g` is
 
@@ -209,7 +216,8 @@ def kfac(
          [0.25]]
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
-    return Fitting("kfac", analyser, params, batches, key, progress)("kfac").operator
+    stream = open_stream("kfac", analyser, params, batches, progress)
+    return Fitting(analyser, params, stream, key)("kfac").operator
 
 
 @lenient
@@ -232,7 +240,7 @@ def ekfac(
 
     Args:
         loss, params, mode, sharing, key, progress, **options: as in `kfac`.
-        batches: an iterable of batches that can be read twice.
+        batches: an iterable of batches, which is read twice.
 
     Returns:
         A block-diagonal `Operator`, with exact solves, log-determinants and samples.
@@ -249,4 +257,5 @@ def ekfac(
         [4. 1.]
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
-    return Fitting("ekfac", analyser, params, batches, key, progress)("ekfac").operator
+    stream = open_stream("ekfac", analyser, params, batches, progress)
+    return Fitting(analyser, params, stream, key)("ekfac").operator

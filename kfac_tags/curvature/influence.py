@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -13,15 +14,15 @@ import numpy as np
 from jax import Array, lax
 
 from kfac_tags._base import meshes, paths
-from kfac_tags._base.errors import check_count
+from kfac_tags._base.errors import check_count, describe
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.formats import check_format
-from kfac_tags.curvature import krylov, streams
+from kfac_tags.curvature import krylov
 from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.exact import ExactOperator, ggn
-from kfac_tags.curvature.fitting import Fitting, within
+from kfac_tags.curvature.fitting import Fitting, open_stream, within
 from kfac_tags.curvature.operators import check_damping
 from kfac_tags.curvature.scoring import scans
 from kfac_tags.curvature.scoring.directions import Direction, as_leaves, count_bytes, truncated
@@ -31,10 +32,13 @@ from kfac_tags.curvature.scoring.products import products
 from kfac_tags.curvature.scoring.queries import Queries
 from kfac_tags.curvature.scoring.refinement import Refinement
 from kfac_tags.curvature.scoring.scans import Scan, Top
+from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
+from kfac_tags.estimation.divisors import SUM
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.partition import Whole
 from kfac_tags.estimation.squares import Parts, Squares
 from kfac_tags.kernels.products import product_rounding
 from kfac_tags.tracer.tracing import signature
@@ -62,7 +66,7 @@ class Influence:
     analyser: Analyser
     params: Any
     curvature: BlockOperator
-    count: Array  # the weight of all training batches; see `Splitter.weight`
+    count: Array  # the weight of all training batches; see `Divisor`
     damping: Array
     refinement: Refinement | None = None
 
@@ -78,7 +82,6 @@ class Influence:
         preconditioner. Each step reads all `batches`. `tolerance` is as in that operator's `solve`.
         """
         krylov.check_limits(tolerance, max_steps)
-        streams.check_batches("refined", batches, again=True)
         analyser = self.analyser.for_examples
         exact = ggn(analyser.loss, self.params, batches, **vars(analyser.options))
         assert isinstance(exact, ExactOperator)
@@ -91,14 +94,30 @@ class Influence:
     def _queries(self, loss: LossFunction | None, batch: Any) -> Queries:
         return Queries(self.analyser.for_examples, self.params, batch, loss)
 
-    @functools.partial(meshes.compiled, static=(1, 2, 3))
+    def _run(
+        self,
+        method: Callable[..., T],
+        fixed: tuple[Any, ...],
+        *args: Any,
+        loss: LossFunction | None = None,
+    ) -> T:
+        """`method(self, *fixed, *args)`, compiled. The last argument is the batch."""
+        analyser, arrays = self.analyser, (self.params, self.curvature, self.count, self.damping)
+        analyser.expect(self.params, args[-1])
+
+        def make() -> Callable[..., T]:
+            return meshes.compiled(lambda own, *a: method(Influence(analyser, *own), *fixed, *a))
+
+        program = analyser.programs.get((method, fixed), make, loss, (self.params, args[-1]))
+        return program(arrays, *args)
+
     def _approximate(
         self,
         loss: LossFunction | None,
         rank: int | None,
         inverts: bool,
-        queries: Any,
         chosen: Array,
+        queries: Any,
     ) -> Direction:
         """The gradient of each `chosen` query, times the fitted inverse if it `inverts`."""
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
@@ -116,11 +135,12 @@ class Influence:
         self, loss: LossFunction | None, rank: int | None, queries: Any, chosen: np.ndarray
     ) -> Direction:
         """The inverse curvature times the gradient of each `chosen` query."""
+        approximate = functools.partial(self._run, Influence._approximate, loss=loss)
         if self.refinement is None:
-            return self._approximate(loss, rank, True, queries, chosen)
+            return approximate((loss, rank, True), chosen, queries)
         layout, inverse, found = self.curvature.layout, self._inverse(), []
         for query in chosen[:, None]:
-            gradient = self._approximate(loss, None, False, queries, query)
+            gradient = approximate((loss, None, False), query, queries)
             leaves = as_leaves(layout, jax.tree.map(lambda a: a[0], gradient))
             solved = self.refinement.solve(leaves, self.damping, self.curvature, inverse)
             found.append(truncated(layout, layout.parts(solved), rank))
@@ -128,23 +148,24 @@ class Influence:
 
     def _of_examples(self, batch: Any, of_part: Callable[[Examples, Any], Array]) -> Array:
         """[query, example, ...], from `of_part` of each micro-batch, at its share of the loss."""
-        split = SplitBatch(self.analyser.for_examples, self.params, batch)
+        split = SplitBatch(self.analyser.for_examples, self.params, batch, Whole())
 
         def checked(forward: Forward, part: Any) -> Array:
             examples = Examples(forward)
             return per_group(of_part(examples, part), examples.faults)
 
         found, values = split.each(checked)
-        return split.devices.replicate(
-            found * (split.weight(values).of_batch / self.count)
-        ).swapaxes(0, 1)
+        weight = split.weight(values)
+        share = weight.of_batch / self.count
+        if weight is SUM:
+            # A stored fit of format 1 may have taken a constant divisor for a mean.
+            share = jnp.where(self.count == 1, share, values / self.count)
+        return split.devices.replicate(found * share).swapaxes(0, 1)
 
-    @functools.partial(meshes.compiled, static=(1,))
     def _scores(self, per_token: bool, directions: Direction, batch: Any) -> Array:
         layout = self.curvature.layout
         return self._of_examples(batch, lambda of, _: products(of, layout, directions, per_token))
 
-    @meshes.compiled
     def _own_scores(self, inverse: Parts, batch: Any) -> Array:
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
 
@@ -155,25 +176,23 @@ class Influence:
 
         return self._of_examples(batch, of_part)
 
-    def _call(self, method: Callable[..., T], *args: Any) -> T:
-        """A compiled `method`, whose last argument is a batch."""
-        self.analyser.expect(self.params, args[-1])
-        return method(*args)
+    def _stream(self, caller: str, batches: Iterable[Any], progress: bool) -> Stream:
+        return open_stream(caller, self.analyser.for_examples, self.params, batches, progress)
 
-    def _journal(self, folder: Folder, job: Any) -> Journal:
+    def _journal(self, folder: Folder | None, job: Any) -> Journal | None:
         def rounding(batch: Any) -> float:
             analysis = self.analyser.for_examples.for_batch(self.params, batch)
             return max(analysis.rounding, product_rounding(analysis.layout.dtype))
 
-        return Journal(folder, job, self.params, rounding)
+        return None if folder is None else Journal(folder, job, self.params, self.damping, rounding)
 
     def _groups(
         self, loss: LossFunction | None, rank: int | None, queries: Any, max_bytes: int
     ) -> list[np.ndarray]:
         """The numbers of the queries, in the fewest equal groups that fit."""
-        check_count("max_query_bytes", max_bytes)
+        check_count("max_query_bytes", max_bytes, math.inf)
         if rank is not None:
-            check_count("rank", rank)
+            check_count("rank", rank, math.inf)
         signature((queries,))  # names a leaf that is no array
         self.analyser.expect(self.params, queries)
         count = self._queries(loss, queries).count
@@ -183,7 +202,7 @@ class Influence:
     def _against(
         self,
         keep: Callable[[Iterator[np.ndarray]], T],
-        scan: Scan,
+        stream: Stream,
         queries: Any,
         loss: LossFunction | None,
         per_token: bool,
@@ -194,15 +213,12 @@ class Influence:
         """What is kept of the scores of each group of queries."""
         check_format(self.curvature.format)
         groups = self._groups(loss, rank, queries, max_bytes)
-        streams.check_batches(scan.caller, scan.batches, again=len(groups) > 1)
-        if checkpoints is not None:
-            job = queries, per_token, rank or 0, len(groups)
-            scan = scan._replace(journal=self._journal(checkpoints, job))
+        stream.reads_again, job = len(groups) > 1, (queries, per_token, rank or 0, len(groups))
+        scan = Scan(stream, self._journal(checkpoints, job))
 
         def of_group(number: int, chosen: np.ndarray) -> T:
-            self.analyser.expect(self.params, queries)
             directions = self._directions(loss, rank and int(rank), queries, chosen)
-            score = functools.partial(self._call, self._scores, bool(per_token), directions)
+            score = functools.partial(self._run, Influence._scores, (bool(per_token),), directions)
             return keep(scan.read(score, number))
 
         return [of_group(*pair) for pair in enumerate(groups)]
@@ -230,9 +246,9 @@ class Influence:
             checkpoints: a folder that keeps the scores so far. The same call goes on from there.
             progress: whether to count the batches on standard error.
         """
-        scan = Scan("scores", batches, progress)
+        stream = self._stream("scores", batches, progress)
         settings = query_loss, per_token, rank, max_query_bytes, checkpoints
-        return np.vstack(self._against(scans.joined, scan, queries, *settings))
+        return np.vstack(self._against(scans.joined, stream, queries, *settings))
 
     def top_k(
         self,
@@ -248,10 +264,10 @@ class Influence:
         progress: bool = False,
     ) -> Top:
         """The `k` highest `scores` of each query, or the lowest if `harmful`, in fixed memory."""
-        check_count("k", k)
+        check_count("k", k, math.inf)
         keep = functools.partial(scans.highest, k=int(k), lowest=harmful)
         settings = query_loss, False, rank, max_query_bytes, checkpoints
-        found = self._against(keep, Scan("top_k", batches, progress), queries, *settings)
+        found = self._against(keep, self._stream("top_k", batches, progress), queries, *settings)
         return Top(*map(np.vstack, zip(*found)))
 
     def self_influence(
@@ -259,15 +275,15 @@ class Influence:
     ) -> np.ndarray:
         """[example]: each example's score with itself as the query. Wrong labels score high."""
         check_format(self.curvature.format)
-        streams.check_batches("self_influence", batches)
-        journal = None if checkpoints is None else self._journal(checkpoints, "self_influence")
-        score: Any = functools.partial(self._call, self._own_scores, self._inverse())
+        stream = self._stream("self_influence", batches, progress)
+        scan = Scan(stream, self._journal(checkpoints, "self_influence"))
+        score: Any = functools.partial(self._run, Influence._own_scores, (), self._inverse())
         if self.refinement is not None:
 
             def score(batch: Any) -> np.ndarray:
                 return np.diag(self.scores(batch, [batch]))[None]
 
-        return scans.joined(Scan("self_influence", batches, progress, journal).read(score))[0]
+        return scans.joined(scan.read(score))[0]
 
 
 @lenient
@@ -314,7 +330,14 @@ def influence(
     if damping is not None:
         check_damping(damping)
     analyser = Analyser(loss, Options.of(within(subset, params, options)))
-    operator, count, _ = Fitting("influence", analyser, params, batches, key, progress)(method)
+    stream = open_stream("influence", analyser, params, batches, progress)
+    fitting = Fitting(analyser, params, stream, key)
+    if fitting.whole.examples is not None:
+        raise ValueError(
+            f"The terms of {describe(loss)} have several divisors, so an example's share in the "
+            "loss depends on all other batches. Divide all terms by the same number, or sum them."
+        )
+    operator, count, *_ = fitting(method)
     operator = EigenOperator(operator.layout, operator.format, operator.spectrum())
     if damping is None:
         damping = 0.1 * sum(a.sum() for a in operator.eigenvalues().values()) / operator.layout.size

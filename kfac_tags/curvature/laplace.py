@@ -11,50 +11,21 @@ import numpy as np
 from jax import Array
 
 from kfac_tags._base import paths
-from kfac_tags._base.errors import describe, here
+from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.curvature import streams
-from kfac_tags.curvature.block_operators import EigenOperator
-from kfac_tags.curvature.fitting import Fitting, within
+from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
+from kfac_tags.curvature.fitting import Fitting, open_stream, within
+from kfac_tags.curvature.observations import Observations
 from kfac_tags.curvature.posterior import NoisesPosterior, Posterior, check_noise, check_positive
 from kfac_tags.estimation import probes
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32
 _LIKELIHOODS = {SquaredError.name: "normal", Softmax.name: "softmax", Sigmoid.name: "sigmoid"}
-
-
-def _as_observations(noises: Array | None, forward: Forward) -> tuple[Array, Array]:
-    """Weighs the values of each loss as a mean of observations, in units of any `noises`.
-
-    Returns their sum, and that of the logarithms of their noises.
-    """
-    total = logs = jnp.zeros_like(forward.count)
-    for i, (loss, tag) in enumerate(zip(forward.losses, forward.analysis.tags)):
-        weight = loss.weight * (loss.weight != 0).sum() * reciprocal(loss.weight.sum())
-        if noises is not None:
-            _check_outputs(noises.shape, weight.shape, tag.line)
-            logs += jnp.where(weight == 0, 0, jnp.log(noises)).sum().astype(logs.dtype)
-            weight /= noises.astype(weight.dtype) ** 2
-        values = dataclasses.replace(loss, weight=weight).evaluate()
-        total += jnp.where(weight == 0, 0, values).sum()
-        share = weight * reciprocal(forward.count)
-        forward.losses[i] = dataclasses.replace(loss, weight=share)
-    return total, logs
-
-
-def _check_outputs(noises: tuple[int, ...], values: tuple[int, ...], line: str) -> None:
-    last = zip(reversed(noises), reversed(values))
-    if len(noises) >= len(values) or any(n not in (1, m) for n, m in last):
-        raise ValueError(
-            f"The noise at {here()} has the shape {noises}, and the squared errors at {line} have "
-            f"{values}. Pass one noise for each output, which are the last axes of those."
-        )
 
 
 def _class_axes(analysis: Analysis) -> tuple[int, ...] | None:
@@ -126,14 +97,14 @@ def laplace(
         [[0.5]
          [0.8]]
     """
-    streams.check_batches("laplace", batches, again=method == "ekfac")
     check_positive(
         "prior_precision", 1 if isinstance(prior_precision, Mapping) else prior_precision
     )
     options = within(subset, params, options)
-    first, batches = streams.peek("laplace", batches)
     trial = Options.of({"mode": mode or "exact", **options})
-    analysis = Analyser(loss, trial, False, Purpose.LIKELIHOOD).for_batch(params, first)
+    surveyor = Analyser(loss, trial, False, Purpose.LIKELIHOOD)
+    stream = open_stream("laplace", surveyor, params, batches, progress)
+    analysis = surveyor.for_batch(params, stream.first)
     likelihood = _likelihood(analysis)
     check_likelihood(analysis)
     if mode is None and probes.count_passes(analysis, method == "ekfac") > MOST_EXACT_PASSES:
@@ -142,10 +113,19 @@ def laplace(
     if noise is not None:
         check_noise(noise, likelihood)
     noises = jnp.asarray(noise, analysis.layout.dtype) if np.size(noise) > 1 else None
-    observations = functools.partial(_as_observations, noises)
-    fitting = Fitting("laplace", analyser, params, batches, key, progress, observations)
-    operator, count, (total, logs) = fitting(method)
-    spectrum, one = operator.spectrum(), jnp.ones((), operator.layout.dtype)
+    fitting, one = Fitting(analyser, params, stream, key), jnp.ones((), analysis.layout.dtype)
+    observations = Observations(jnp.full(len(analysis.tags), one), noises)
+    if len(analysis.tags) > 1:
+        found, (each, _) = fitting.tally(observations)
+        scales = each * reciprocal(found.weights * each.sum())
+        observations = observations._replace(scales=scales)
+    operator, _, tally, counts = fitting(method, observations)
+    assert tally is not None and counts is not None
+    # The curvature is to be that of the mean of the observations.
+    count, scale = counts.observations.sum(), reciprocal(tally.weights.sum())
+    bases, values = operator.spectrum()
+    spectrum = Spectrum(bases, {name: scale * a for name, a in values.items()})
+    total, logs = count * scale * tally.total, counts.logs
     make: Any = Posterior
     if noises is not None:
         make, noise = functools.partial(NoisesPosterior, noises=noises, log_noises=logs), None

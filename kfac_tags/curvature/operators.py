@@ -49,6 +49,10 @@ class Operator(abc.ABC):
     def sample(self, key: Array, damping: Any = 0.0) -> Any:
         """A draw from the normal distribution with mean zero and precision `self + damping * I`."""
 
+    def precondition(self, vector: Any, damping: Any) -> Any:
+        """`solve` for a positive `damping`, where an approximation will do."""
+        return self.solve(vector, damping)
+
     def trace(self) -> Array:
         """The sum of the diagonal."""
         return jnp.asarray(sum(leaf.sum() for leaf in jax.tree.leaves(self.diagonal())))
@@ -71,14 +75,17 @@ class Operator(abc.ABC):
         from scipy.sparse.linalg import LinearOperator  # JAX requires SciPy
 
         @lenient
-        def times(columns: np.ndarray) -> np.ndarray:
-            if np.iscomplexobj(columns):
-                return times(columns.real) + 1j * times(columns.imag)
-            rows = np.asarray(columns, self._dtype).reshape(self.size, -1).T
-            return meshes.on_host(self._products(rows)).T.reshape(columns.shape).copy()
+        def of_vectors(vectors: np.ndarray) -> np.ndarray:
+            if np.iscomplexobj(vectors):
+                return of_vectors(vectors.real) + 1j * of_vectors(vectors.imag)
+            rows = np.asarray(vectors, self._dtype).reshape(-1, self.size)
+            return meshes.on_host(self._products(rows)).reshape(vectors.shape).copy()
 
-        products = dict.fromkeys(("matvec", "rmatvec", "matmat", "rmatmat"), times)
-        return LinearOperator((self.size, self.size), dtype=self._dtype, **products)
+        def of_matrices(matrices: np.ndarray) -> np.ndarray:
+            return of_vectors(np.asarray(matrices).mT).mT
+
+        shape = self.size, self.size
+        return LinearOperator(shape, of_vectors, of_vectors, of_matrices, self._dtype, of_matrices)
 
     def top_eigenpairs(
         self, k: int = 1, *, tolerance: float | None = None, max_steps: int = 300

@@ -21,6 +21,7 @@ from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.curvature.predictive import Centred, Predictive, Spread
 from kfac_tags.estimation.squares import coordinates
 from kfac_tags.tags.penalties import as_penalty
+from kfac_tags.tracer.programs import Programs
 
 _PRIOR_RANGE = (1e-8, 1e12)
 _DATA = ("mean", "curvature", "count", "total", "priors", "variance")
@@ -78,7 +79,7 @@ class Posterior:
         if noise is not None:
             check_noise(noise, self.likelihood)
             changes["variance"] = self._multiple(jnp.asarray(noise, dtype)) ** 2
-        return dataclasses.replace(self, **changes)
+        return self._changed(**changes)
 
     def _unit(self) -> Array:
         """The noise that the curvature was fitted with."""
@@ -131,7 +132,7 @@ class Posterior:
         """
         check_format(self.curvature.format)
         priors, variance = _tune(self, per_layer, noise and self.likelihood == "normal")
-        return dataclasses.replace(self, priors=priors, variance=variance)
+        return self._changed(priors=priors, variance=variance)
 
     def _spread(self) -> Spread:
         variances = {name: 1 / (a + self.priors[name]) for name, a in self._eigenvalues().items()}
@@ -180,9 +181,28 @@ class Posterior:
         self, statistic: Any, model: Model, x: Any, size: int | None, keys: Array | None
     ) -> Any:
         if size is not None:
-            check_count("micro_batch_size", size)
+            check_count("micro_batch_size", size, math.inf)
         cutting = predictive.Cutting(size or self.micro_batch_size, size is not None)
-        return predictive.evaluate(statistic, model, cutting, self.mean, x, self._spread(), keys)
+        return self._evaluate(statistic, model, cutting, x, keys)
+
+    def _evaluate(
+        self, statistic: Any, model: Model, cutting: Any, x: Any, keys: Array | None = None
+    ) -> Any:
+        def make() -> Callable[..., Any]:
+            return jax.jit(functools.partial(predictive.evaluate, statistic, model, cutting))
+
+        program = self._programs.get((statistic, cutting), make, model, (self.mean, x))
+        return program(self.mean, x, self._spread(), keys)
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return Programs()
+
+    def _changed(self, **changes: Any) -> "Posterior":
+        """A posterior with other fields, which need not compile its predictions again."""
+        changed = dataclasses.replace(self, **changes)
+        changed.__dict__["_programs"] = self._programs
+        return changed
 
     def predict(
         self,
@@ -208,10 +228,7 @@ class Posterior:
 
     def covariance(self, model: Model, x: Any) -> Array:
         """That of all outputs of the linearised model, shaped `model(params, x).shape * 2`."""
-        whole = predictive.Cutting()
-        return predictive.evaluate(
-            predictive.covariance, model, whole, self.mean, x, self._spread()
-        )
+        return self._evaluate(predictive.covariance, model, predictive.Cutting(), x)
 
     def probabilities(
         self,

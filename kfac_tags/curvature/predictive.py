@@ -140,7 +140,6 @@ class Cutting(NamedTuple):
     is_required: bool = False  # if not, a model that cannot be shown to split gets all at once
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def evaluate(
     statistic: Callable[[Forward, Spread, Any], Any],
     function: Callable[[Any, Any], Array],

@@ -1,102 +1,130 @@
-"""Reading batches one at a time, and adding up what they give."""
+"""Reads a user's loader, any number of times, as the list of its batches would be read."""
 
-import functools
 import itertools
+import operator
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from kfac_tags._base.errors import here
-from kfac_tags.estimation.splitting import Weight
 from kfac_tags.tracer.tracing import signature
 
+MOST_KEPT_BYTES = 2**30  # of a loader that may turn out to be readable only once
+_END = object()
 
-class Weighted(NamedTuple):
-    """The results of some batches. Those of more batches add up, field by field."""
 
-    weight: Array  # what the means are still to be divided by; 0 if they are not
-    means: Any  # times each batch's weight
-    sums: Any
+@jax.tree_util.register_static
+class Stream:
+    """The batches of a loader that have examples.
 
-    @classmethod
-    def of(cls, weight: Weight, means: Any, sums: Any, dtype: Any) -> "Weighted":
-        """The results of one batch."""
-        own, total = (jnp.asarray(a, dtype) for a in weight)
-        return cls(
-            total, jax.tree.map(lambda a: jnp.where(own > 0, own * a.astype(dtype), 0), means), sums
-        )
+    Nothing shows whether a loader starts anew until it has been read. So if `reads_again` is set,
+    the first reading keeps its batches, up to a limit, until a second one yields some.
+
+    Args:
+        caller: the public function that was given `batches`.
+        progress: whether to count the batches on standard error.
+
+    Attributes:
+        first: the first batch.
+    """
+
+    def __init__(
+        self, caller: str, batches: Any, is_empty: Callable[[Any], bool], progress: bool = False
+    ) -> None:
+        is_iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+        if isinstance(batches, Mapping) or hasattr(batches, "shape") or not is_iterable:
+            raise TypeError(
+                f"`{caller}` ({here()}) got a {type(batches).__name__} as `batches`. Pass an "
+                "iterable of batches, such as `[batch]`."
+            )
+        self.caller, self.reads_again, self._progress = caller, False, progress
+        self._batches, self._is_empty = batches, is_empty
+        self._open: Iterator[Any] | None = self._start()  # the rest of the first reading
+        self.first = next(self._open, _END)
+        if self.first is _END:
+            raise ValueError(
+                f"`{caller}` ({here()}) got no batches, or only empty ones. If they come from a "
+                "generator that was read before, make a new one."
+            )
+        self._kept: list[Any] | None = [self.first]
+        self._sizes: dict[int, int] = {}  # of the arrays that are kept
 
     @property
-    def divisor(self) -> Array:
-        return jnp.where(self.weight > 0, self.weight, 1)
+    def is_list(self) -> bool:
+        return type(self._batches) in (list, tuple)
 
-    @jax.jit
-    def mean(self) -> Any:
-        """The means of all the batches as one."""
-        return jax.tree.map(lambda a: a / self.divisor, self.means)
+    def _start(self) -> Iterator[Any]:
+        seen: dict[int, Any] = {}
+        for batch in self._batches:
+            signature((batch,))  # names a leaf that is no array
+            if not self._is_empty(batch):
+                yield batch if self.is_list else _detached(batch, seen)
+
+    def __iter__(self) -> Iterator[Any]:
+        length = operator.length_hint(self._batches) if self._progress else 0
+        total = f"/{length}" if length and not isinstance(self._batches, Iterator) else ""
+        start = time.monotonic()
+        for count, batch in enumerate(self._reading(), 1):
+            yield batch
+            if self._progress:
+                seconds = time.monotonic() - start
+                line = f"\r{self.caller}: batch {count}{total}, {seconds:.0f} s"
+                print(line, end="", file=sys.stderr)
+        if self._progress:
+            print(file=sys.stderr)
+
+    def _reading(self) -> Iterable[Any]:
+        if self.is_list:
+            return self._start()
+        if self._open is not None and self._kept is not None:
+            return self._first_reading()
+        fresh = iter(()) if isinstance(self._batches, Iterator) else self._start()
+        if (first := next(fresh, _END)) is not _END:
+            self._kept = None
+            return itertools.chain([first], fresh)
+        if self._kept is None:
+            raise ValueError(
+                f"`{self.caller}` ({here()}) reads its batches more than once. These can be read "
+                f"only once, and hold more than the {MOST_KEPT_BYTES / 2**30:g} GiB that it would "
+                "keep. Pass an iterable that starts anew."
+            )
+        return self._kept
+
+    def _first_reading(self) -> Iterator[Any]:
+        assert self._open is not None and self._kept is not None
+        yield from list(self._kept)
+        for batch in self._open:
+            if self._kept is not None:
+                self._sizes |= {id(a): getattr(a, "nbytes", 0) for a in jax.tree.leaves(batch)}
+                fits = self.reads_again and sum(self._sizes.values()) <= MOST_KEPT_BYTES
+                self._kept = [*self._kept, batch] if fits else None
+            yield batch
+        self._open = None
 
 
-def add_up(of_batch: Callable[[int, Any], Weighted], batches: Iterable[Any]) -> Weighted:
-    """The sum of the results of the numbered `batches`, of which it holds one at a time."""
-    total = None
-    for number, batch in enumerate(batches):
-        # The next batch was loaded while the device worked. Waiting now keeps its queue short.
-        jax.block_until_ready(total)
-        total = of_batch(number, batch) if total is None else _add(total, of_batch(number, batch))
-    assert total is not None
-    return total
+def _detached(batch: Any, seen: dict[int, Any]) -> Any:
+    """`batch` in memory of its own. A loader may refill its buffers while they are being read.
 
+    On a CPU, a JAX array may be a view of such a buffer too. One that was `seen` in the last batch,
+    such as a frozen model, is none.
+    """
+    last = seen.copy()
+    seen.clear()
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _add(a: Weighted, b: Weighted) -> Weighted:
-    return jax.tree.map(jnp.add, a, b)
+    def own(a: Any) -> Any:
+        if isinstance(a, np.ndarray):
+            return a.copy()
+        if not isinstance(a, jax.Array) or isinstance(a, jax.core.Tracer):
+            return a
+        seen[id(a)] = a
+        if id(a) in last or jax.default_backend() != "cpu":
+            return a
+        with jax.core.eval_context():
+            return jax.block_until_ready(jnp.copy(a))
 
-
-def check_batches(caller: str, batches: Any, *, again: bool = False) -> None:
-    """Raises unless `batches` is an iterable of batches, which can be read `again` if need be."""
-    if isinstance(batches, Mapping) or hasattr(batches, "shape") or not _is_iterable(batches):
-        raise TypeError(
-            f"`{caller}` ({here()}) got a {type(batches).__name__} as `batches`. Pass an iterable "
-            "of batches, such as `[batch]`."
-        )
-    if again and isinstance(batches, Iterator):
-        raise TypeError(
-            f"`{caller}` ({here()}) reads its batches more than once, and a generator or an "
-            "iterator can be read only once. Pass a list, or an iterable that starts anew."
-        )
-
-
-def peek(caller: str, batches: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
-    """The first batch, and all of them."""
-    first = next(read(caller, batches))
-    return first, itertools.chain([first], batches) if isinstance(batches, Iterator) else batches
-
-
-def _is_iterable(batches: Any) -> bool:
-    return hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
-
-
-def read(caller: str, batches: Iterable[Any], progress: bool = False) -> Iterator[Any]:
-    """The batches, of which there must be one. `progress` counts them on standard error."""
-    total = f"/{len(batches)}" if isinstance(batches, Sized) else ""
-    count, start = 0, time.monotonic()
-    for count, batch in enumerate(batches, 1):
-        signature((batch,))  # names a leaf that is no array
-        # A loader may refill its buffers while the device still reads them.
-        yield jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, batch)
-        if progress:
-            seconds = time.monotonic() - start
-            print(f"\r{caller}: batch {count}{total}, {seconds:.0f} s", end="", file=sys.stderr)
-    if not count:
-        raise ValueError(
-            f"`{caller}` ({here()}) got no batches. If they come from a generator that was read "
-            "before, make a new one."
-        )
-    if progress:
-        print(file=sys.stderr)
+    return jax.tree.map(own, batch)

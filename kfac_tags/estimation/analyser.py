@@ -7,13 +7,14 @@ from typing import Any
 import jax
 
 from kfac_tags._base.errors import FallbackError, FallbackWarning, check_loss, describe, warn
-from kfac_tags._base.meshes import without_shardings
+from kfac_tags._base.meshes import shape_of, without_shardings
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis import Analysis, match_layers
 from kfac_tags.estimation.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.splitting import Plan, Splitter
 from kfac_tags.tracer.explicit import ShardedLoss
+from kfac_tags.tracer.programs import Programs
 from kfac_tags.tracer.tracing import PerShape
 
 
@@ -27,6 +28,7 @@ class Analyser:
     Attributes:
         expect: notes the explicit shardings of some parameters and a batch, before they are lost.
         layouts: those of the shapes so far.
+        programs: those that were compiled with this analyser, and go when it does.
         splitter: gives the `Splitter` for some parameters and a batch.
     """
 
@@ -43,6 +45,7 @@ class Analyser:
         self.expect, self.options, self._needs_blocks = self.loss.expect, options, needs_blocks
         self._purpose, self._by_sample = purpose, by_sample
         self.layouts: list[Layout] = []
+        self.programs = Programs()
         self._reported: set[str] = set()
         self._known = PerShape(self._prepare)
         self.splitter = PerShape(lambda *a: Splitter(self.loss, options, *without_shardings(a)))
@@ -70,6 +73,19 @@ class Analyser:
         """How `batch` is cut on one device."""
         is_cut = self.options.micro_batch_size is not None
         return self.splitter(params, batch).micro_batches() if is_cut else Plan()
+
+    def is_empty(self, params: Any, batch: Any) -> bool:
+        """Whether `batch` has no examples. Another of its arrays may be empty anyway."""
+        leaves, tree = jax.tree.flatten(batch)
+        empty = {i for i, a in enumerate(leaves) if jax.typeof(a).shape[:1] == (0,)}
+        if not empty:
+            return False
+        types = [shape_of(jax.typeof(a)) for a in leaves]
+        filled = [
+            t.update(shape=(2, *t.shape[1:])) if i in empty else t for i, t in enumerate(types)
+        ]
+        splitter = self.splitter(params, jax.tree.unflatten(tree, filled))
+        return not empty.isdisjoint(splitter.examples.leaves)
 
     def first_part(self, params: Any, batch: Any) -> Any:
         """The shapes that the loss is called with."""
@@ -101,14 +117,9 @@ def _report(message: str, options: Options) -> None:
 
 
 def check_likelihood(analysis: Analysis) -> None:
-    """Reports the terms that are left out of a likelihood, though the user did not choose so."""
-    if lines := analysis.program.unknown:
-        message = (
-            f"The curvature of {describe(analysis.loss)} leaves out what it computes at "
-            f"{', '.join(lines)}, which is no cross-entropy, squared error or Huber loss. To "
-            "choose what counts, write those terms with the losses of kfac_tags."
-        )
-        _report(message, analysis.options)
+    """Raises if the Gauss-Newton matrix of the losses that were found would leave a term out."""
+    if analysis.program.unknown:
+        raise no_loss_error(analysis.loss, analysis.program)
 
 
 def fallback_message(analysis: Analysis, fallbacks: dict[str, str]) -> str:

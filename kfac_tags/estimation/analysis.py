@@ -137,6 +137,24 @@ class Analysis:
         return any(facts.producer[v].name.startswith("psum") for v in after if v in facts.producer)
 
     @functools.cached_property
+    def has_weights(self) -> bool:
+        """Whether the weights of the loss values may differ, or be negative.
+
+        Those of sums and means cannot, which spares most losses a look at their data.
+        """
+        facts = self.match.facts
+        after = facts.flow.downstream(t.outputs[0] for t in self.tags if is_inferred(t))
+        before = facts.flow.upstream(self.graph.outputs[:1])
+        plain = LAYOUT | {"loss_tag", "add", "add_any", "reduce_sum", "select_n"}
+        for node in {facts.producer[v] for v in after & before if v in facts.producer}:
+            if node.name in ("mul", "div"):
+                if not all((facts.scalar(v) or 0) > 0 for v in node.inputs if v not in after):
+                    return True
+            elif node.name not in plain:
+                return True
+        return False
+
+    @functools.cached_property
     def path(self) -> set[Node]:
         """The nodes between the parameters and the losses."""
         facts = self.match.facts

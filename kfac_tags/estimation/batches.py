@@ -10,23 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base import devices, propagation
+from kfac_tags._base import propagation
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.estimation.divisors import Weight
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.merging import merge
 from kfac_tags.estimation.moments import Measurement
-from kfac_tags.estimation.parts import Part
+from kfac_tags.estimation.partition import Index, Partition, Whole
 from kfac_tags.estimation.pooling import uses_collectives
-from kfac_tags.estimation.splitting import SUM, Splitter, Weight
 from kfac_tags.tracer import effects
 from kfac_tags.tracer.interpreter import run
 
 Means = TypeVar("Means")
 Sums = TypeVar("Sums")
-Index = Array | int  # the number of a part among those of all devices
 _GOLDEN = 0x9E3779B9  # 2³² over the golden ratio, whose multiples are evenly spread
 
 
@@ -42,8 +41,8 @@ class SplitBatch:
     """One batch at one value of the parameters, split over devices and into micro-batches.
 
     Args:
-        as_written: give each part the user's loss as it is, and weigh it by its loss values. That
-            also happens where the loss cannot be shown to split.
+        whole, as_written: as in `Partition`. A part that has the loss as it is written weighs as
+            many as its loss values.
 
     Attributes:
         params: the trained leaves, which are the same on all devices.
@@ -55,19 +54,13 @@ class SplitBatch:
         analyser: Analyser,
         params: chex.ArrayTree,
         batch: chex.ArrayTree,
+        whole: Whole | None = None,
         as_written: bool = False,
     ) -> None:
-        self.devices = devices.Devices.of(analyser.options.axis_name, params, batch)
-        self._analyser, self._params, self._batch = analyser, self.devices.local(params), batch
-        self._plan = analyser.micro_batches(self._params, batch)
-        if self._is_split and not as_written:
-            count = self.devices.count if self.devices.axes else 1
-            self._plan = analyser.splitter(self._params, batch).plan(count)
-        self._totals = self._sum_data()
-        self.analysis, leaves = (
-            analyser(self._params, self._part(0, self._plan.size)),
-            jax.tree.leaves(params),
-        )
+        self._parts = parts = Partition(analyser, params, batch, whole, as_written)
+        self._analyser, self.devices, self._plan = analyser, parts.devices, parts.plan
+        first, leaves = parts.part(0, self._plan.size), jax.tree.leaves(params)
+        self.analysis = analyser(parts.params, first)
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.analysis.params}
         self.kept: Forward | None = None
         self._whole_params, self._quiet, self._copies = params, True, 1
@@ -91,32 +84,24 @@ class SplitBatch:
     @property
     def count(self) -> int:
         """The number of parts."""
-        return self._plan.count * (self.devices.count if self.devices.axes else 1)
-
-    @property
-    def _is_split(self) -> bool:
-        return self._plan.count > 1 or bool(self.devices.axes)
+        return self._plan.count * self._parts.shards
 
     @property
     def part_size(self) -> int:
         """The examples that `analysis` is of."""
-        return self._plan.size or self._splitter.examples.size
-
-    @property
-    def _splitter(self) -> Splitter:
-        return self._analyser.splitter(self._params, self._batch)
+        return self._plan.size or self._parts.splitter.examples.size
 
     def subsample(self, count: int, turn: Array) -> "SplitBatch | None":
         """`count` evenly spaced examples of all devices, which move on at each `turn`.
 
         It is None if that is no less than the batch, or if the loss fits only the whole batch.
         """
-        examples, shards = self._splitter.examples, self.devices.count if self.devices.axes else 1
-        total, batch, copies = examples.size * shards, self._batch, 1
+        splitter, shards, total = self._parts.splitter, self._parts.shards, self._parts.examples
+        examples, batch, copies = splitter.examples, self._parts.batch, 1
         if count % shards:
             # The examples do not lie evenly on the devices, so each device takes them all.
             batch, copies, shards = examples.map(self.devices.gather, batch), shards, 1
-        if count >= total or not self._splitter.accepts(count // shards):
+        if count >= total or not splitter.accepts(count // shards):
             return None
         # With `turn` itself, measuring at every fourth step could meet only one offset.
         offset = (turn.astype(jnp.uint32) * np.uint32(_GOLDEN) >> 16) % (total // count)
@@ -136,7 +121,19 @@ class SplitBatch:
     def share(self, forward: Forward) -> Array:
         """What this device's one part weighs in the means."""
         own = jnp.ones_like(forward.count) if self._plan.programs else forward.count
-        return own * reciprocal(self.devices.sum(own)) if self._is_split else jnp.ones_like(own)
+        return (
+            own * reciprocal(self.devices.sum(own)) if self._parts.is_split else jnp.ones_like(own)
+        )
+
+    def weight(self, count: Array) -> Weight:
+        """What this batch weighs in a stream. `count` is that of its loss values."""
+        return self._parts.weight(count, self.analysis.layout.dtype)
+
+    def unit(self, forward: Forward) -> Any:
+        """What a part's loss weighs in its stream, before the last division."""
+        if self._parts.is_split and not self._plan.programs:
+            return forward.count
+        return self.weight(forward.count).of_batch * forward.share
 
     def mean(self, of_part: Callable[[Forward], Means]) -> Means:
         """The weighted mean of a function of each part's forward pass."""
@@ -154,7 +151,7 @@ class SplitBatch:
     ) -> Totals[Means, Sums]:
         """Means, sums and aux from one forward pass over each part."""
         plan, dtype = self._plan, self.analysis.layout.dtype
-        if not self._is_split:
+        if not self._parts.is_split:
             return of_part(self._forward(0, plan.size), 0)
 
         def part(index: Index, size: int) -> tuple[Any, Any]:
@@ -164,7 +161,7 @@ class SplitBatch:
             means = jax.tree.map(lambda a: jnp.where(n > 0, n * a.astype(dtype), 0), found.means)
             return (n, means, found.sums), (forward.count, found.aux)
 
-        totals, stacks = self._in_turn(part)
+        totals, stacks = self._parts.in_turn(part)
         count, means, sums = self.devices.sum(totals)
         return Totals(jax.tree.map(lambda a: a * reciprocal(count), means), sums, self._aux(stacks))
 
@@ -177,90 +174,45 @@ class SplitBatch:
 
         def part(index: Index, size: int) -> tuple[Any, Array]:
             forward = self._forward(index, size)
-            found = of_part(forward, plan.part(self._batch, index, size))
+            found = of_part(forward, plan.part(self._parts.batch, index, size))
             n = jnp.full_like(forward.count, size) if plan.programs else forward.count
             return (n, forward.count), found if plan.count == 1 else n * found
 
-        (total, count), stacks = self._in_turn(part)
+        (total, count), stacks = self._parts.in_turn(part)
         if plan.count == 1:
             return stacks[0], count
         return jnp.concatenate([lax.collapse(a, 0, 2) for a in stacks]) * reciprocal(total), count
 
     def loss(self, params: Leaves) -> Array:
         """The returned scalar at other values of the trained leaves."""
-        if not self._is_split:
-            args = [
-                params.get(*arg) for arg in enumerate(jax.tree.leaves((self._params, self._batch)))
-            ]
+        if not self._parts.is_split:
+            given = jax.tree.leaves((self._parts.params, self._parts.part(0, self._plan.size)))
+            args = [params.get(*arg) for arg in enumerate(given)]
             return run(self.analysis.program.original, args, quiet=self._before)[0][0]
         return self.mean(lambda f: f.run(f.analysis.program.original, params)[0][0])
-
-    def weight(self, count: Array) -> Weight:
-        """What this batch weighs among others. `count` is that of its loss values."""
-        own = self._splitter.weight(self._params, self._batch)
-        if own is None:
-            return Weight(count, count)
-        if not self.devices.axes or own is SUM:
-            return own
-        return Weight(*self.devices.sum(tuple(jnp.asarray(a, count.dtype) for a in own)))
-
-    def _sum_data(self) -> dict[int, Array]:
-        """The whole batch's sums that carry no derivative, such as that of a mask."""
-        plan, programs = self._plan, self._plan.programs
-        if not programs or all(programs[plan.size].pooling.trained):
-            return {}
-
-        def part(index: Index, size: int) -> tuple[Any, None]:
-            return programs[size].data_sums(self._params, plan.part(self._batch, index, size)), None
-
-        return self.devices.sum(self._in_turn(part)[0])
-
-    def _part(self, index: Index, size: int) -> Any:
-        batch, programs = self._plan.part(self._batch, index, size), self._plan.programs
-        return Part(programs[size], batch, self._totals) if programs else batch
 
     def _forward(self, index: Index, size: int) -> Forward:
         if self.kept is not None:
             return self.kept
-        batch = self._part(index, size)
-        analysis, parts = self._analyser(self._params, batch), 1.0
+        params, batch = self._parts.params, self._parts.part(index, size)
+        analysis, parts = self._analyser(params, batch), 1.0
         if self._plan.programs:
             parts = 1 / self._plan.programs[size].share
         elif self.devices.axes and uses_collectives(analysis.program.original):
             parts = self.devices.count
-        forward = Forward(analysis, self._params, batch, self._quiet, parts)
+        forward = Forward(analysis, params, batch, self._quiet, parts)
+        forward.share = size / self._parts.examples if self._plan.programs else 1.0
         if self.devices.axes and self.analysis.pools_devices:
             # The loss has weighed the devices already.
             forward.count = self.devices.sum(forward.count) / self.devices.count
         return forward
 
-    def _in_turn(self, part: Callable[[Index, int], tuple[Any, Any]]) -> tuple[Any, list[Any]]:
-        """Adds up the first results of `part` over the micro-batches, and stacks the second."""
-        plan, local = self._plan, self.devices.local
-        if plan.count == 1:
-            totals, each = part(0, plan.size)
-            return totals, [each]
-        whole, indices = jax.jit(lambda index: part(index, plan.size)), jnp.arange(plan.whole)
-
-        def add(totals: Any, index: Array) -> tuple[Any, Any]:
-            new, each = whole(index)
-            return jax.tree.map(jnp.add, totals, local(new)), each
-
-        shapes = jax.eval_shape(whole, indices[0])[0]
-        zeros = local(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes))
-        totals, each = lax.scan(add, zeros, indices)
-        if not plan.rest:
-            return totals, [each]
-        new, last = part(plan.whole, plan.rest)
-        stacks = [each, jax.tree.map(lambda a: jnp.asarray(a)[None], last)]
-        return jax.tree.map(jnp.add, totals, local(new)), stacks
-
     def _aux(self, stacks: list[tuple[Array, Any]]) -> Any:
         counts, auxes = zip(*stacks)
         if self._plan.count == 1 or auxes[0] is None:
             return auxes[0]
-        like, every = (
-            jax.eval_shape(self.analysis.loss, self._params, self._batch)[1],
-            jnp.concatenate(counts),
-        )
+        if self._plan.programs:
+            return self._parts.whole_aux(list(auxes))
+        like = jax.eval_shape(self.analysis.loss, self._parts.params, self._parts.batch)[1]
+        every = jnp.concatenate(counts)
         return merge(like, list(auxes), every * reciprocal(every.sum()))

@@ -61,17 +61,15 @@ def positions(forward: Forward, values: list[Array]) -> Array:
     return jnp.asarray(sum(found))
 
 
-def slopes(forward: Forward, cotangents: Cotangents, direction: Leaves) -> Array:
-    """The product of each example's gradient with `direction`, in forward mode."""
-    return totals(forward, value_slopes(forward, cotangents, direction))
-
-
 def value_slopes(forward: Forward, cotangents: Cotangents, direction: Leaves) -> list[Array]:
-    """For each loss, the product of each value's gradient with `direction`."""
+    """For each loss, the product of each value's gradient with `direction`, in forward mode."""
+    return inner(forward, cotangents, forward.push(direction, exactly=True))
+
+
+def inner(forward: Forward, cotangents: Cotangents, changes: Cotangents) -> list[Array]:
+    """For each loss, the product of each value's cotangents with the `changes` of its inputs."""
     values = []
-    for loss, each, tangents in zip(
-        forward.losses, cotangents, forward.push(direction, exactly=True)
-    ):
+    for loss, each, tangents in zip(forward.losses, cotangents, changes):
         products = jnp.asarray(sum(jnp.where(a == 0, 0, a * t) for a, t in zip(each, tangents)))
         values.append(products.reshape(*loss.weight.shape, -1).sum(-1))
     return values

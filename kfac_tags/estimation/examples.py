@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from kfac_tags.graph_matcher.axes import Axes, Subaxis
@@ -57,10 +58,9 @@ def find_examples(graph: Graph, batch: list[Var], spared: Collection[int]) -> Ex
         return NO_EXAMPLES
     axes, tags = Axes(graph), list(filter(is_loss_tag, graph.walk()))
     places = {i: axes.spread([(v, Subaxis(0, 1, v.shape[0]))]) for i, v in arrays.items()}
-    tables = {i for i in arrays if _is_indexed(graph, places[i])}
-    read = Flow(graph, derivatives=False).upstream(
-        [*graph.outputs[:1], *(v for t in tags for v in t.inputs)]
-    )
+    flow = Flow(graph, derivatives=False)
+    tables = {i for i in arrays if _is_indexed(graph, flow, places[i])}
+    read = flow.upstream([*graph.outputs[:1], *(v for t in tags for v in t.inputs)])
     largest = max(arrays, key=lambda i: (arrays[i] in read, i not in tables, arrays[i].size))
     ends = [
         (role == "input", at.axis, -at.stride, i)
@@ -94,11 +94,31 @@ def find_examples(graph: Graph, batch: list[Var], spared: Collection[int]) -> Ex
     return Examples(size, frozenset(alike - apart))
 
 
-def _is_indexed(graph: Graph, places: Places) -> bool:
-    """Whether rows are looked up along that axis."""
+def raw_keys(graph: Graph, batch: list[Var]) -> frozenset[int]:
+    """The leaves that are one PRNG key each, as `jax.random.PRNGKey` makes them."""
+    wrapped = [node.inputs[0] for node in graph.walk() if node.name == "random_wrap"]
+    read = Flow(graph, derivatives=False).upstream(wrapped) if wrapped else set()
+    leaves = enumerate(batch)
+    return frozenset(i for i, v in leaves if v in read and v.shape == (2,) and v.dtype == "uint32")
+
+
+def _is_indexed(graph: Graph, flow: Flow, places: Places) -> bool:
+    """Whether rows are looked up along that axis, by something other than their own numbers."""
     for node in graph.walk():
         if node.name == "gather":
             table, indexed = node.inputs[0], node.params["dimension_numbers"].start_index_map
-            if any(at.axis - len(table.graph.stack) in indexed for at in places.get(table, ())):
+            axes = {at.axis - len(table.graph.stack) for at in places.get(table, ())}
+            if any(not _counts(flow, node.inputs[1], table.shape[i]) for i in axes & set(indexed)):
+                return True
+    return False
+
+
+def _counts(flow: Flow, indices: Var, length: int) -> bool:
+    """Whether `indices` hold `arange(length)`, as those of `a[arange(n), last]` do."""
+    for var in flow.upstream([indices]):
+        if var.shape == (length,) and indices.shape[0] == length:
+            is_iota = var in flow.producer and flow.producer[var].name == "iota"
+            is_known = isinstance(var.value, np.ndarray)
+            if is_iota or (is_known and np.array_equal(var.value, np.arange(length))):
                 return True
     return False

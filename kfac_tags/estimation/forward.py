@@ -38,6 +38,10 @@ class Forward:
         losses: the tagged losses, each with the weight of every value in the returned scalar.
         signed_weights: those weights, before the negative ones were made zero or positive.
         count: the loss values of non-zero weight.
+        share: the part of its batch's examples that it has.
+        relative_weights: if set, the rows of the input factors are weighed by these.
+        has_mixed_labels: whether a loss that needs one-hot labels has others. Outside training,
+            their weights are then NaN.
         values: the layers' inputs, and whether each branch was taken.
     """
 
@@ -70,7 +74,9 @@ class Forward:
             forward, self.params, taps, has_aux=True
         )
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
-        signed = [self._weighted(tag) for tag in analysis.tags]
+        self.share, self.has_mixed_labels = 1.0, jnp.zeros((), bool)
+        self.relative_weights: list[Array] | None = None
+        signed = [self._checked(self._weighted(tag)) for tag in analysis.tags]
         self.signed_weights = [loss.weight for loss in signed]
         self.losses = [dataclasses.replace(f, weight=self._counted(f)) for f in signed]
         counted = ((f.weight != 0) | has_given_weights(f) for f in signed)
@@ -136,7 +142,17 @@ class Forward:
             return loss
         spread = lax.expand_dims(weight, range(weight.ndim, inputs[0].ndim))
         own = quotient(self.cotangents[slopes].astype(dtype), spread)
-        return dataclasses.replace(loss, targets=loss.family.targets_for(inputs[0], own))
+        return dataclasses.replace(
+            loss, targets=loss.family.targets_for(inputs[0], own, loss.targets)
+        )
+
+    def _checked(self, loss: Loss) -> Loss:
+        if not loss.family.needs_one_hot or self.analysis.program.purpose is Purpose.TRAINING:
+            return loss
+        least = 1 - 8 * max(self.analysis.rounding, float(jnp.finfo(jnp.float32).eps) * 16)
+        is_mixed = (loss.weight != 0) & (loss.targets.max(-1) < least)
+        self.has_mixed_labels |= is_mixed.any()
+        return dataclasses.replace(loss, weight=jnp.where(is_mixed, jnp.nan, loss.weight))
 
     def _counted(self, loss: Loss) -> Array:
         """The weights of `loss` in the curvature, of which none may be negative."""

@@ -280,9 +280,10 @@ def no_loss_error(loss: LossFunction, program: Program) -> NoLossError:
     if program.unknown:
         return NoLossError(
             f"{describe(loss)} calls no tagged loss, and what it computes at "
-            f"{', '.join(program.unknown)} is no cross-entropy, squared error or Huber loss of a "
-            "model's output. So it has no likelihood. If it is convex, write it with "
-            "`kfac_tags.convex_loss`. Otherwise use `kfac` or `empirical_fisher`."
+            f"{', '.join(program.unknown)} is no cross-entropy, and no convex function of each of "
+            "a model's outputs. So it has no Gauss-Newton matrix. If it is convex, write it with "
+            "`kfac_tags.convex_loss`. To leave it out, write the other terms with the losses of "
+            "kfac_tags. Otherwise use `hessian`, `kfac` or `empirical_fisher`."
         )
     return NoLossError(
         f"{describe(loss)} has no parameter to train: the scalar that it returns has a derivative "

@@ -31,19 +31,29 @@ def counted_rows(forward: Forward, reached: Mapping[Use, Array]) -> Masks:
 
 
 def row_weights(forward: Forward, use: Use) -> Array | None:
-    """The weight of the sample of each row, [row], if the user gave weights to the samples.
+    """The weight of the sample of each row, [row], if the samples have weights of their own.
 
-    Weights that are all one over their number give ones. Rows that samples share have none.
+    A density's weights that are all one over their number give ones. Rows that samples share have
+    none.
     """
-    if not any(map(has_given_weights, forward.losses)):
+    analysis, relative = forward.analysis, forward.relative_weights
+    if relative and (not analysis.has_weights or analysis.options.keep_zero_rows):
+        relative = None
+    if relative is None and not any(map(has_given_weights, forward.losses)):
         return None
-    samples, found = forward.analysis.batch_axes.samples, []
+    samples, found = analysis.batch_axes.samples, []
     if (place := samples.of_use.get(use)) is None:
         return None
-    for loss, tag in zip(forward.losses, forward.analysis.tags):
+    for i, (loss, tag) in enumerate(zip(forward.losses, analysis.tags)):
         var = loss_inputs([tag])[0]
-        if has_given_weights(loss) and use in samples.reached[var]:
-            parts = probes.example_parts(var.stacked_shape, samples.of_input[var])
+        if use not in samples.reached[var]:
+            continue
+        parts = probes.example_parts(loss.weight.shape, samples.of_input[var])
+        if relative is not None:
+            # Padding has masks of its own, so it does not lower the weight of its sample.
+            own = relative[i].reshape([n for n, _ in parts])
+            found.append(own.sum((0, 2)) / jnp.maximum((own != 0).sum((0, 2)), 1))
+        elif has_given_weights(loss):
             found.append(place.size * loss.weight.reshape([n for n, _ in parts]).sum((0, 2)))
     if not found:
         return None

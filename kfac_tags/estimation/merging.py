@@ -1,4 +1,4 @@
-"""Puts the `aux` of micro-batches together again."""
+"""Puts the `aux` of independent micro-batches together."""
 
 from typing import Any
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,15 +37,16 @@ class Options:
     axis_name: AxisName = None
     micro_batch_size: int | None = None
     unsplit: paths.Paths = ()
+    independent_parts: bool = False
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, ("sampled", "exact", "empirical"))
         check_choice("sharing", self.sharing, ("expand", "reduce"))
-        check_count("max_factor_size", self.max_factor_size)
+        check_count("max_factor_size", self.max_factor_size, math.inf)
         if self.wide_factors is not None:
             check_choice("wide_factors", self.wide_factors, ("diagonal", "blocks"))
         if self.micro_batch_size is not None:
-            check_count("micro_batch_size", self.micro_batch_size)
+            check_count("micro_batch_size", self.micro_batch_size, math.inf)
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Options":

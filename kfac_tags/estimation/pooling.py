@@ -2,105 +2,93 @@
 
 A loss can be split if it is `head(sums)`, where each sum adds a value of each example, and `head`
 is linear in the sums that carry a derivative. That covers means, sums, masks, signed weights and
-means of means. Tracing at two batch sizes shows it: the axes that differ are the batch's.
+means of means. A sum without a derivative may also go back to the examples, as the mean of an
+advantage does. It is then found in a pass of its own. `aux` may be any function of such sums.
 """
 
-import collections
 import dataclasses
-from collections.abc import Collection, Iterable
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
 
-import numpy as np
+from kfac_tags.estimation.growth import Coupling, Growth, number
+from kfac_tags.estimation.scaling import LINEAR, ONE, Multiplier, Scaling
+from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, is_inferred
+from kfac_tags.tracer.dataflow import Flow, is_ref
+from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, holds, is_loss_tag
 
-from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, SLICES, is_inferred
-from kfac_tags.tracer.dataflow import Flow, is_float, is_ref
-from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_loss_tag
-
-_SUMS = {"reduce_sum", "dot_general", "scatter-add"}
-_LINEAR = LAYOUT | SLICES | {"add", "add_any", "sub", "neg", "reduce_sum", "select_n"}
+_KINDS = {
+    **dict.fromkeys(("reduce_sum", "dot_general", "scatter-add"), "sum"),
+    **dict.fromkeys(("reduce_max", "reduce_or"), "max"),
+    **dict.fromkeys(("reduce_min", "reduce_and"), "min"),
+}
+_OF_LOOPS = {ONE: "sum", Multiplier(-1): "mean"}
 _COLLECTIVES = ("psum", "pmax", "pmin", "all_", "ppermute", "reduce_scatter", "axis_index")
+_MOST_ROUNDS = 3  # of passes for sums that need other sums, as a variance needs the mean
 
 
-@dataclasses.dataclass(frozen=True)
-class Coupling:
-    """Why a loss cannot be shown to split."""
+class Sum(NamedTuple):
+    """A result of a top-level node that pools the examples."""
 
-    reason: str
+    node: Node
+    position: int
+    kind: str  # "sum", "mean", "max" or "min"
+
+    @property
+    def var(self) -> Var:
+        return self.node.outputs[self.position]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pooling:
-    """A loss on `size` examples as a function of its sums over them.
+    """Some results of a loss as a function of its sums over the examples.
 
     Attributes:
-        graph: the whole loss.
-        sums: its nodes that add up the examples.
-        trained: whether each of those carries a derivative.
-        head: gives the loss from `graph`'s inputs, of which it reads no example, and the sums.
-        counts_examples: whether `head` depends on `size`, as a mean does.
+        results: the scalar, or the leaves of `aux`.
+        pooled: the values that add up examples, also inside loops.
+        trained: the values that carry a derivative which counts.
+        feedback: the operands, by node and position, in which each example reads the whole batch.
+        head: gives the results that are not per example, and then the feedback. Its inputs are
+            those of the graph, of which it reads no example, and the sums.
+        rounds: the numbers of the sums that each pass finds, before the parts can be run.
+        draws: the nodes whose key each part must make its own.
     """
 
-    size: int
-    graph: Graph
-    sums: tuple[Node, ...]
-    trained: tuple[bool, ...]
+    growth: Growth
+    results: list[Var]
+    sums: list[Sum]
+    pooled: list[Var]
+    trained: set[Var]
+    feedback: list[tuple[Node, int]]
     head: Graph
-    counts_examples: bool
+    rounds: list[list[int]]
+    draws: list[Node]
 
-    def locate(self, other: Graph) -> list[Var] | None:
-        """The sums in the graph of the same loss on another number of examples."""
-        ours, theirs = _by_name(self.graph), _by_name(other)
-        if any(len(ours[node.name]) != len(theirs[node.name]) for node in self.sums):
-            return None
-        found = [theirs[node.name][ours[node.name].index(node)].outputs[0] for node in self.sums]
-        fits = all(var.shape == node.outputs[0].shape for var, node in zip(found, self.sums))
-        return found if fits else None
-
-    def denominator(self) -> int | None:
-        """The first sum of data, such as that of a mask, that the loss is divided by."""
-        below = Flow(self.head, derivatives=False).upstream(
-            node.inputs[1] for node in self.head.nodes if node.name == "div"
-        )
-        sums = (node.outputs[0] for node in self.sums)
-        return next((i for i, var in enumerate(sums) if var in below and var.size == 1), None)
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        """What multiplies each trained value."""
+        totals = [own.var for own in self.sums if own.var not in self.trained]
+        return Scaling(self.growth, self.growth.graph.nodes, self.pooled, totals, self.trained)
 
     def divides_by(self, examples: int) -> bool:
         """Whether a sum is divided by a constant that is the number of its terms for `examples`."""
-        terms = {
-            n.outputs[0]: n.inputs[0].size // n.outputs[0].size // self.size for n in self.sums
-        }
+        growth = self.growth
+        terms = {s.var: s.node.inputs[0].size // s.var.size // growth.size for s in self.sums}
         for node in self.head.nodes:
             if node.inputs and node.inputs[0] in terms:
                 if node.name in COPIES:
                     terms[node.outputs[0]] = terms[node.inputs[0]]
-                elif node.name == "div":
-                    divisor = _constant(self.head, node.inputs[1])
-                    if divisor in (examples, examples * terms[node.inputs[0]]):
+                elif node.name == "div" and (by := _literal(growth, node.inputs[1])):
+                    is_count = number(by) in (examples, examples * terms[node.inputs[0]])
+                    if is_count and by not in growth.powers:
                         return True
         return False
 
 
-def _by_name(graph: Graph) -> dict[str, list[Node]]:
-    nodes = collections.defaultdict(list)
-    for node in graph.nodes:
-        nodes[node.name].append(node)
-    return nodes
-
-
-def _number(var: Var) -> float | None:
-    """The value of a literal."""
-    is_known = not var.shape and isinstance(var.value, int | float | np.number | np.ndarray)
-    return np.asarray(var.value).item() if is_known else None
-
-
-def _constant(graph: Graph, var: Var) -> float | None:
-    copies = {
-        node.outputs[0]: node.inputs[0]
-        for node in graph.nodes
-        if node.name in LAYOUT and node.outputs
-    }
-    while var in copies:
-        var = copies[var]
-    return _number(var)
+def _literal(growth: Growth, var: Var) -> Var | None:
+    while (node := growth.flow.producer.get(var)) and node.name in LAYOUT:
+        var = node.inputs[0]
+    return None if number(var) is None else var
 
 
 def uses_collectives(graph: Graph) -> bool:
@@ -108,110 +96,154 @@ def uses_collectives(graph: Graph) -> bool:
     return any(node.name.startswith(_COLLECTIVES) for node in graph.walk())
 
 
-def find_pooling(
-    graph: Graph, size: int, twin: Graph, twin_size: int, params: Collection[Var]
-) -> Pooling | Coupling:
-    """The pooling of a `graph` on `size` examples. Both sizes must be above 1."""
-    nodes, others = list(graph.walk()), list(twin.walk())
-    if [(n.name, len(n.inputs)) for n in nodes] != [(n.name, len(n.inputs)) for n in others]:
-        return Coupling("its program changes with the number of examples")
-    axes: dict[Var, list[int]] = {}  # those that grow with the batch
-    sizes: set[Var] = set()  # the literals that do, and enter as real numbers
-    flow = Flow(graph, derivatives=False)
-    tags = [node for node in nodes if is_loss_tag(node) and not is_inferred(node)]
-    needed = flow.upstream([graph.outputs[0], *(var for tag in tags for var in tag.inputs)])
-    for node, other in zip(nodes, others):
-        for a, b in zip(node.inputs + node.outputs, other.inputs + other.outputs):
-            axes[a] = [i for i, (m, n) in enumerate(zip(a.shape, b.shape)) if m != n]
-            uneven = any(a.shape[i] * twin_size != b.shape[i] * size for i in axes[a])
-            if a in needed and (uneven or len(axes[a]) > 1):
-                return _mixes(node)
-            if (
-                _number(a) != _number(b)
-                and _number(a) == _number(a)
-                and any(map(is_float, node.outputs))
-            ):
-                sizes.add(a)
-        if node.params.get("length") != other.params.get("length"):
-            carried = (var for var in node.outputs if var in needed and not axes[var])
-            if node.name == "scan" and any(carried):
-                return Coupling(f"a `scan` ({node.line}) carries a value from example to example")
+def of_scalar(growth: Growth, params: Collection[Var]) -> Pooling | Coupling:
+    """The pooling of the scalar that a loss returns, and of the inputs of its explicit tags."""
+    graph = growth.graph
+    tags = [node for node in graph.walk() if is_loss_tag(node) and not is_inferred(node)]
+    read = [var for tag in tags for var in tag.inputs]
+    found = _find(growth, graph.outputs[:1], read, Flow(graph).downstream(params), {"sum"})
+    return found if isinstance(found, Coupling) else _nonlinearity(found) or found
 
+
+def of_aux(growth: Growth) -> Pooling | Coupling:
+    """The pooling of all further results."""
+    results = growth.graph.outputs[1:]
+    if any(growth.axes[var] and not growth.is_in_order(var) for var in results):
+        return Coupling("one of its arrays interleaves the examples with another axis")
+    return _find(growth, results, [], set(), set(_KINDS.values()))
+
+
+def mixing(growth: Growth, read: list[Var]) -> Coupling | None:
+    """How the values in `read` depend on other examples than their own, if they do."""
+    found = _find(growth, [], read, set(), set())
+    return found if isinstance(found, Coupling) else None
+
+
+def _find(
+    growth: Growth, results: list[Var], read: list[Var], trained: set[Var], kinds: set[str]
+) -> Pooling | Coupling:
+    graph, flow = growth.graph, growth.flow
+    needed = flow.upstream([*results, *read])
+    nodes = [node for node in graph.walk() if not needed.isdisjoint(node.outputs)]
+    pooled: dict[Var, Node] = {}
+    for node in nodes:
+        if found := growth.coupling(node, needed):
+            return found
+        grows = [any(growth.axes[var] for var in side) for side in (node.inputs, node.outputs)]
+        if grows == [True, False] and not _is_entered(node):
+            if _KINDS.get(node.name) not in kinds or not _starts_at_zero(growth, node):
+                return Coupling.at(node)
+            pooled[node.outputs[0]] = node
+    sums = _top_level_sums(growth, pooled, needed)
+    if isinstance(sums, Coupling):
+        return sums
+    feedback = _feedback(growth, nodes, sums, pooled, trained)
+    if isinstance(feedback, Coupling):
+        return feedback
+
+    fed = [node.inputs[i] for node, i in feedback]
+    outputs, ends = [var for var in results if not growth.axes[var]] + fed, [s.var for s in sums]
+    inside = flow.upstream(outputs, stop=ends)
+    head = Graph(inputs=[*graph.inputs, *ends], outputs=outputs)
+    head.nodes = [node for node in graph.nodes if not inside.isdisjoint(node.outputs)]
+    for node in head.nodes:
+        is_tag = (is_loss_tag(node) and not is_inferred(node)) or holds(node, is_loss_tag)
+        reads = any(is_ref(var) or growth.axes[var] for var in node.inputs)
+        if is_tag or reads:
+            return Coupling.at(node, "cannot be run apart from its examples")
+    # The scalar's head runs in each part, and that of `aux` only after the last.
+    early = flow.upstream(fed) if "max" in kinds else needed - trained
+    rounds = _rounds(flow, sums, early)
+    if len(rounds) > _MOST_ROUNDS:
+        return Coupling.at(feedback[0][0], "gives each example a value of the whole batch")
+    parts = results, sums, list(pooled), trained, feedback, head, rounds, growth.draws(needed)
+    return Pooling(growth, *parts)
+
+
+def _is_entered(node: Node) -> bool:
+    """Whether the nodes in the bodies of `node` show all that it does."""
+    return node.name in {*TRANSPARENT, "while", "custom_jvp_call", "custom_vjp_call"}
+
+
+def _starts_at_zero(growth: Growth, node: Node) -> bool:
+    if node.name != "scatter-add":
+        return True
+    start = _literal(growth, node.inputs[0])
+    return start is not None and number(start) == 0
+
+
+def _top_level_sums(
+    growth: Growth, pooled: dict[Var, Node], needed: set[Var]
+) -> list[Sum] | Coupling:
+    """A loop or a branch whose results are linear in its inner sums counts as a sum itself."""
     sums = []
-    for node in nodes:
-        results = [var for var in node.outputs if var in needed]
-        if node.bodies or not results or not any(axes[var] for var in node.inputs):
+    for node in growth.graph.nodes:
+        if node.outputs and node.outputs[0] in pooled:
+            sums.append(Sum(node, 0, _KINDS[node.name]))
+        inner = {var: at for var, at in pooled.items() if var.graph.owners()[:1] == [node]}
+        if not inner:
             continue
-        if not any(axes[var] for var in results):
-            is_sum = node.name in _SUMS and not (
-                node.name == "scatter-add" and node.inputs[0] in flow.downstream(params)
-            )
-            if not is_sum or results[0].graph is not graph:
-                return _mixes(node)
-            sums.append(node)
-        elif _moves_examples(node, axes, flow):
-            return _mixes(node)
+        scaling, after = Scaling(growth, [node], inner), growth.flow.downstream(inner)
+        is_plain = all(
+            _KINDS[at.name] == "sum" and not var.graph.barrier for var, at in inner.items()
+        )
+        for i, var in enumerate(node.outputs):
+            if var in needed and var in after:
+                kind = _OF_LOOPS.get(scaling[var] or Multiplier(1))
+                if not is_plain or not kind or (kind == "sum" and var in scaling.offset):
+                    return Coupling.at(next(iter(inner.values())))
+                sums.append(Sum(node, i, kind))
+    return sums
 
-    pooled = flow.downstream([*sizes, *(node.outputs[0] for node in sums)]) & needed
+
+def _feedback(
+    growth: Growth, nodes: list[Node], sums: list[Sum], pooled: Collection[Var], trained: set[Var]
+) -> list[tuple[Node, int]] | Coupling:
+    """The operands in which a node that works on examples reads a sum or the batch's size."""
+    whole, found, counted = set(growth.powers), [], set(nodes)
+    for node in growth.graph.nodes:
+        is_sum = any(own.node is node for own in sums)
+        is_own = is_sum or any(growth.axes[var] for var in node.outputs) or is_loss_tag(node)
+        read = [i for i, var in enumerate(node.inputs) if var in whole]
+        if not is_own and read:
+            whole.update(node.outputs)
+        elif read and node in counted and growth.places.isdisjoint(node.outputs):
+            if any(node.inputs[i] in trained for i in read):
+                return Coupling.at(node, "gives each example a value of the whole batch")
+            found += [(node, i) for i in read]
+        whole.update(own.var for own in sums if own.node is node)
+    # Inside a loop or a call, nothing can take the place of such a value.
+    inside = {var for node in nodes for var in node.outputs if var.graph is not growth.graph}
+    seeds = {var for var in (*pooled, *growth.powers) if var.graph is not growth.graph}
+    outside = {var for node in growth.graph.nodes for var in node.outputs}
+    reached = growth.flow.downstream(seeds, stop=outside | growth.places) & inside
     for node in nodes:
-        reads = not pooled.isdisjoint(node.inputs) and not needed.isdisjoint(node.outputs)
-        if reads and (is_loss_tag(node) or any(axes[var] for var in node.outputs)):
-            return Coupling(
-                f"`{node.name}` ({node.line}) gives each example a value of the whole batch"
-            )
-    return _with_head(graph, size, sums, flow, params, not needed.isdisjoint(sizes))
+        if any(var in reached and growth.is_per_example(var) for var in node.outputs):
+            return Coupling.at(node, "gives each example a value of the whole batch")
+    return found
 
 
-def _mixes(node: Node) -> Coupling:
-    return Coupling(f"`{node.name}` ({node.line}) mixes its examples")
-
-
-def _moves_examples(node: Node, axes: dict[Var, list[int]], flow: Flow) -> bool:
-    """Whether a node that keeps the batch axis also works along it."""
-    params, first = node.params, node.inputs[0]
-    along: Iterable[int] = ()
-    if node.name.startswith("cum") or node.name in ("sort", "top_k", "split"):
-        along = [params.get("axis", params.get("dimension", len(first.shape) - 1))]
-    elif node.name == "rev":
-        along = params["dimensions"]
-    elif node.name == "fft":
-        along = range(len(first.shape) - len(params["fft_lengths"]), len(first.shape))
-    elif node.name in ("slice", "dynamic_slice"):
-        along = [i for i, n in enumerate(first.shape) if n != node.outputs[0].shape[i]]
-    elif node.name == "gather" and axes[first]:
-        # `values[arange(n), actions]` keeps each example in its place.
-        made = (flow.producer.get(var) for var in flow.upstream(node.inputs[1:]))
-        counts = any(n is not None and n.name == "iota" and axes[n.outputs[0]] for n in made)
-        along = () if counts else params["dimension_numbers"].start_index_map
-    return not set(along).isdisjoint(axes[first])
-
-
-def _with_head(
-    graph: Graph, size: int, sums: list[Node], flow: Flow, params: Collection[Var], counts: bool
-) -> Pooling | Coupling:
-    results = [node.outputs[0] for node in sums]
-    inside = flow.upstream(graph.outputs[:1], stop=results)
-    nodes = [node for node in graph.nodes if not inside.isdisjoint(node.outputs)]
-    differentiated = Flow(graph).downstream(params)
-    linear = differentiated.intersection(results)
-    for node in nodes:
-        if (
-            any(map(is_ref, node.inputs))
-            or (is_loss_tag(node) and not is_inferred(node))
-            or holds(node, is_loss_tag)
-        ):
-            return Coupling(f"`{node.name}` ({node.line}) cannot be run apart from its examples")
+def _nonlinearity(pooling: Pooling) -> Coupling | None:
+    """The node of the head that is not linear in the trained sums, if there is one."""
+    linear = {own.var for own in pooling.sums} & pooling.trained
+    for node in pooling.head.nodes:
         varying = [var in linear for var in node.inputs]
         if any(varying):
             scales = sum(varying) == 1 and (
                 node.name in ("mul", "dot_general") or (node.name == "div" and varying[0])
             )
-            if not (scales or node.name in _LINEAR):
-                return Coupling(
-                    f"`{node.name}` ({node.line}) is not linear in the sum of its examples"
-                )
+            if not (scales or node.name in LINEAR):
+                return Coupling.at(node, "is not linear in the sum of its examples")
             linear.update(node.outputs)
-    head = Graph(inputs=[*graph.inputs, *results], nodes=nodes, outputs=graph.outputs[:1])
-    return Pooling(
-        size, graph, tuple(sums), tuple(var in differentiated for var in results), head, counts
-    )
+    return None
+
+
+def _rounds(flow: Flow, sums: list[Sum], early: set[Var]) -> list[list[int]]:
+    depths: dict[int, int] = {}
+    for i, own in enumerate(sums):
+        if own.var in early:
+            before = flow.upstream(own.node.inputs)
+            depths[i] = max((d + 1 for j, d in depths.items() if sums[j].var in before), default=0)
+            if depths[i] > _MOST_ROUNDS:
+                break
+    return [[i for i in depths if depths[i] == d] for d in sorted(set(depths.values()))]

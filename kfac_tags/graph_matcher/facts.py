@@ -124,7 +124,10 @@ class Facts:
                     known[top] = known[needs[0]]
                 else:
                     node = self.producer[top]
-                    known.update(zip(node.outputs, node.apply(*(known[v] for v in needs))))
+                    operands = [known[v] for v in needs]
+                    # A constant is the same on all devices, also outside their `shard_map`.
+                    results = operands if node.name == "pvary" else node.apply(*operands)
+                    known.update(zip(node.outputs, results))
         return known[var]
 
     def sequence(self, var: Var) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from kfac_tags.graph_matcher.biases import attach_biases
 from kfac_tags.graph_matcher.explicit import apply_tags
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.follow import Refusal, follow
+from kfac_tags.graph_matcher.gates import lift_gates
 from kfac_tags.graph_matcher.matrices import Matrix, collect_matrices
 from kfac_tags.graph_matcher.rewrites import rewrite
 from kfac_tags.graph_matcher.sources import Shape
@@ -59,8 +60,9 @@ def match(
     generic: Collection[int] = (),
 ) -> Match:
     """Finds the layers that feed a loss. It may edit `graph`, but not its function."""
-    if rewrite(graph, facts):
-        facts = Facts(graph, facts.params, facts.batch, facts.loss_inputs)
+    for edit in (lift_gates, rewrite):
+        if edit(graph, facts):
+            facts = Facts(graph, facts.params, facts.batch, facts.loss_inputs)
     found = follow(graph, params, facts)
     apply_tags(graph, found, facts)
     attach_biases(found, facts)

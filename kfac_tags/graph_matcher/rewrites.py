@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from kfac_tags.graph_matcher.experts import expose_experts
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts
+from kfac_tags.graph_matcher.gates import after_use
 from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
 
@@ -34,7 +35,7 @@ def rewrite(graph: Graph, facts: Facts) -> bool:
         ):
             node, changed = new, True
         rule = _RULES.get(node.name)
-        found = rule(node, facts) if rule and is_live else None
+        found = (after_use(node, facts) or (rule and rule(node, facts))) if is_live else None
         if found:
             value = emit(*found, node, nodes)
             node, changed = redefine(node.outputs[0], value, node), True

@@ -16,11 +16,10 @@ from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
-from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analysis import Analysis
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.signs import check_signs
+from kfac_tags.estimation.weights import check_signs
 from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.observation import Objective
 from kfac_tags.optim.orthogonal.roles import assign_roles
@@ -223,7 +222,7 @@ class Optimizer:
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
                 "rule and tuned settings. Call `step(params, state, batch)` with one from `init`."
             )
-        check_state(state.preconditioner.sums, self._rule.measured(analysis))
+        self._rule.check(state.preconditioner, analysis)
         spared = paths.select("no_decay", self._no_decay, params)
         idle = isinstance(self._weight_decay, int | float) and self._weight_decay == 0
         decayed = (

@@ -13,11 +13,10 @@ from kfac_tags._base.errors import here
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
-from kfac_tags.blocks.statistics import check_state
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.signs import check_signs
+from kfac_tags.estimation.weights import check_signs
 from kfac_tags.optim import wrappers
 from kfac_tags.optim.observation import Evaluation, Observation, Request, observe_factors
 from kfac_tags.optim.recipes import Recipe
@@ -139,7 +138,7 @@ class Preconditioner:
         rule = recipe.make_rule(self._given)
         split = SplitBatch(self._analyser(rule, chosen, params), params, batch)
         layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
-        check_state(getattr(state, "sums", state), rule.measured(split.analysis))
+        rule.check(state, split.analysis)
         devices.check_shared("The gradient", trained, split.devices.axes)
         assert recipe.damping is not None
         value, due = value_at(recipe.damping, state.steps, layout.dtype), rule.due(state.steps)

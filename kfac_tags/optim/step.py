@@ -33,7 +33,7 @@ class Stats(NamedTuple):
     loss: Array
     aux: Any
     damping: Array
-    skipped: Array  # something was not finite, and the parameters are as they were
+    skipped: Array  # something was not finite, so the parameters stay and `loss` is not finite
     learning_rate: Array  # as set or tuned, before the norm constraint
     momentum: Array
     gradient_norm: Array
@@ -101,6 +101,8 @@ def _commit(
     params, *rest = jax.tree.map(
         lambda a, b: jnp.where(healthy, a, b), (move.params, *new[1:]), (batch.params, *old[1:])
     )
+    # A run that has stopped moving must not go on showing a plausible loss.
+    loss = jnp.where(healthy | ~jnp.isfinite(loss), loss, jnp.nan)
     loss, norm = loss.astype(batch.analysis.loss_dtype), jnp.sqrt(dot(gradient, gradient))
     stats = Stats(loss, aux, damping, ~healthy, move.rate, move.momentum, norm)
     return params, OptimizerState(new.preconditioner, *rest), stats

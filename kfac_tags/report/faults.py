@@ -1,5 +1,6 @@
 """Finds where a step that was skipped first went non-finite."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,14 +15,16 @@ from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.splitting import Plan, Splitter
 from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.kernels.products import widened
 from kfac_tags.report.calls import bind
 
 
 class NonFinite(NamedTuple):
     """The first NaN or infinity."""
 
-    what: str  # "parameter", "input", "output", "loss", "cotangent", "gradient" or "factor"
+    what: str  # such as "input", "loss" or "factor"
     path: str | None  # the `keystr` of the layer's weight
     line: str
     iteration: tuple[int, ...] = ()  # of each scan around the layer
@@ -78,7 +81,8 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
 
     trained, values, loss, cotangents, grads, sums = evaluate(params, batch)
     # What the loss ignores, such as padding, may hold anything.
-    if not _is_bad((loss, grads, sums)):
+    squares = {i: jnp.sum(widened(a) ** 2) for i, a in grads.items()}
+    if not _is_bad((loss, sum(squares.values()), sums)):
         return
     yield from of_leaves("parameter", trained)
     yield from _in_order(analysis, ((what, use, a) for (what, use, _), a in zip(sites, values)))
@@ -88,6 +92,9 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
         _in_order(analysis, (("cotangent", *pair) for pair in zip(uses, cotangents)))
     )
     yield from of_leaves("gradient", grads)
+    if _is_bad(sum(squares.values())):
+        largest = max(squares, key=lambda i: float(squares[i]))
+        yield from of_leaves("gradient's norm", {largest: jnp.array(jnp.inf)})
     layout = analysis.layout
     yield from of_leaves("factor", {i: sums.diagonals[layout.names[i]] for i in layout.diagonals})
     for block in layout.blocks:
@@ -118,4 +125,11 @@ def find_non_finite(
         ('input', "['w']")
     """
     loss, params, batch, chosen = bind(loss, params, args, options)
-    return next(_faults(analyse(loss, params, batch, chosen), params, batch), None)
+    plan = Plan()
+    if chosen.independent_parts:
+        plan = Splitter(loss, chosen, *meshes.without_shardings((params, batch))).plan(1)
+    # Parts that stand for the whole batch have its faults, and no others.
+    plan = Plan() if plan.programs else plan
+    parts = (plan.part(batch, *pair) for pair in enumerate(plan.sizes))
+    every = (_faults(analyse(loss, params, part, chosen), params, part) for part in parts)
+    return next(itertools.chain.from_iterable(every), None)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ class Family(abc.ABC):
     event_ndim: ClassVar[int] = 0  # trailing axes of an input that make one value
     needs_targets: ClassVar[bool] = True
     is_of_difference: ClassVar[bool] = False  # it sees only the first input less the targets
+    needs_one_hot = False  # whether it is this loss only where its targets are one-hot
 
     @abc.abstractmethod
     def values(self, inputs: Inputs, targets: Any) -> Array:
@@ -29,12 +31,17 @@ class Family(abc.ABC):
     def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
         """`S @ noise`, where `S @ S.T` is each value's curvature. Inputs never mix in `S`."""
 
+    def curvature_times(self, inputs: Inputs, targets: Any, changes: Inputs) -> Inputs:
+        """The product of each value's curvature with the `changes` of its inputs."""
+        root = functools.partial(self.root, inputs, targets)
+        return root(jax.linear_transpose(root, inputs)(changes)[0])
+
     def excess(self, inputs: Inputs, targets: Any) -> Array:
         """How far each value could still fall: never negative, whatever the loss's offset."""
         return jnp.abs(self.values(inputs, targets))
 
-    def targets_for(self, x: Array, slopes: Array) -> Array:
-        """The targets under which the values have these `slopes` at the input `x`."""
+    def targets_for(self, x: Array, slopes: Array, given: Any) -> Array:
+        """The targets that give these `slopes` at `x`. The tag may have `given` some."""
         raise NotImplementedError
 
     def count(self, rows: tuple[int, ...], scans: int) -> int:
@@ -97,6 +104,8 @@ class Softmax(Family):
 class LogSumExp(Softmax):
     """`logsumexp(logits) - targets · logits`, whose curvature does not depend on the targets."""
 
+    needs_one_hot: bool = False
+
     def values(self, inputs: Inputs, targets: Any) -> Array:
         normaliser = jax.nn.logsumexp(jnp.maximum(inputs[0], jnp.finfo(inputs[0].dtype).min), -1)
         return super().values(inputs, targets) + (1 - targets.sum(-1)) * normaliser
@@ -104,7 +113,7 @@ class LogSumExp(Softmax):
     def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
         return super().root(inputs, None, noise)
 
-    def targets_for(self, x: Array, slopes: Array) -> Array:
+    def targets_for(self, x: Array, slopes: Array, given: Any) -> Array:
         return jnp.exp(_log_softmax(x)) - slopes
 
 
@@ -114,7 +123,7 @@ class Sigmoid(Family):
 
     name = "sigmoid cross-entropy"
 
-    def targets_for(self, x: Array, slopes: Array) -> Array:
+    def targets_for(self, x: Array, slopes: Array, given: Any) -> Array:
         return jax.nn.sigmoid(x) - slopes
 
     def values(self, inputs: Inputs, targets: Any) -> Array:
@@ -154,7 +163,7 @@ class SquaredError(Family):
     name = "squared error"
     is_of_difference = True
 
-    def targets_for(self, x: Array, slopes: Array) -> Array:
+    def targets_for(self, x: Array, slopes: Array, given: Any) -> Array:
         return x - slopes / 2
 
     def values(self, inputs: Inputs, targets: Any) -> Array:
@@ -234,6 +243,10 @@ class Convex(Family):
     def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
         return (self._over_rows(self._root, inputs[0], targets, noise[0]),)
 
+    def curvature_times(self, inputs: Inputs, targets: Any, changes: Inputs) -> Inputs:
+        slopes = jax.grad(lambda inputs: self.values(inputs, targets).sum())
+        return jax.jvp(slopes, (inputs,), (changes,))[1]
+
 
 @dataclasses.dataclass(frozen=True)
 class ConvexOfVector(Convex):
@@ -258,6 +271,33 @@ class Huber(Family):
 
     def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
         return (jnp.where(jnp.abs(inputs[0]) <= targets, noise[0], 0),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiated(Family):
+    """A function of each element, known by its expansion to second order where it is evaluated.
+
+    The last axis of the targets holds that point, the value and the two derivatives.
+    """
+
+    name = "convex loss"
+    is_flat: bool = False  # whether it has no curvature anywhere
+
+    def targets_for(self, x: Array, slopes: Array, given: Any) -> Array:
+        # The slopes also hold the linear terms that the piece has taken.
+        _, value, own, second = jnp.unstack(given.astype(x.dtype), axis=-1)
+        return jnp.stack([x, value + (slopes - own) * x, slopes, second], -1)
+
+    def values(self, inputs: Inputs, targets: Any) -> Array:
+        point, value, first, second = jnp.unstack(targets, axis=-1)
+        step = inputs[0] - point
+        return value + step * (first + step * second / 2)
+
+    def root(self, inputs: Inputs, targets: Any, noise: Inputs) -> Inputs:
+        return (jnp.sqrt(jnp.maximum(targets[..., 3], 0)) * noise[0],)
+
+    def curvature_times(self, inputs: Inputs, targets: Any, changes: Inputs) -> Inputs:
+        return (targets[..., 3] * changes[0],)
 
 
 @dataclasses.dataclass(frozen=True)

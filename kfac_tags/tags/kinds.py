@@ -104,7 +104,12 @@ class Lookup(Product):
     clip: bool = True
 
     def inputs(self, x: Array) -> Array:
-        index = _arrange(x if x.ndim else x[None], *self.x).astype(jnp.int32)
+        index = _arrange(x if x.ndim else x[None], *self.x)
+        # An index beyond int32 must not wrap round into the table.
+        own, narrow = jnp.iinfo(index.dtype), jnp.iinfo(jnp.int32)
+        index = jnp.clip(index, max(own.min, narrow.min), min(own.max, narrow.max)).astype(
+            jnp.int32
+        )
         flat, inside = jnp.zeros((), jnp.int32), jnp.ones((), bool)
         for size, column in zip(self.sizes, self.columns):
             clipped = jnp.clip(index[..., column : column + 1], 0, size - self.window)

@@ -40,6 +40,7 @@ def run(
     keep_tags: bool = False,
     quiet: effects.Snapshot | None = None,
     applies: Mapping[Node, Callable[..., Any]] | None = None,
+    operands: Mapping[Node, Callable[[list[Any]], list[Any]]] | None = None,
 ) -> tuple[list[Any], Values]:
     """The outputs of `graph`, and the values of the variables in `read`.
 
@@ -49,6 +50,7 @@ def run(
         keep_tags: bind the layer tags again.
         quiet: leave out the effects, and let refs from outside start with these contents.
         applies: what to call for some nodes, in place of their own `apply`.
+        operands: what changes the operands of some nodes.
     """
     taps, read = taps or {}, list(dict.fromkeys(read))
     inside: dict[Graph, dict[Var, None]] = {}
@@ -58,7 +60,7 @@ def run(
             inside.setdefault(scope, {})[var] = None
             scope = scope.parent
     flags = reverse, keep_tags, quiet is not None
-    interpreter = _Interpreter(inside, set(read), set(hold), applies or {}, *flags)
+    interpreter = _Interpreter(inside, set(read), set(hold), applies or {}, operands or {}, *flags)
     scratch = {} if quiet is None else effects.scratch_refs(graph, args, quiet)
     outputs, values = interpreter.graph(graph, args, taps, scratch)
     return outputs, dict(zip(interpreter.readings(graph), values))
@@ -70,6 +72,7 @@ class _Interpreter:
     read: set[Var]
     hold: set[Var]
     applies: Mapping[Node, Callable[..., Any]]
+    operands: Mapping[Node, Callable[[list[Any]], list[Any]]]
     reverse: bool
     keep_tags: bool
     quiet: bool
@@ -150,6 +153,8 @@ class _Interpreter:
         if self.quiet and effects.is_message(node):
             return
         args = _fetch(env, node.inputs)
+        if node in self.operands:
+            args = self.operands[node](args)
         if is_layer_tag(node) and not node.outputs:
             if self.keep_tags:
                 (env[node.inputs[0]],) = node.apply(*args)
@@ -172,7 +177,7 @@ class _Interpreter:
     def _must_enter(self, node: Node) -> bool:
         if any(body in self.inside for body in node.bodies):
             return True
-        if self.applies and holds(node, self.applies.__contains__):
+        if any(own and holds(node, own.__contains__) for own in (self.applies, self.operands)):
             return True
         if self.quiet and holds(node, effects.is_message):
             return True

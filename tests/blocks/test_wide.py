@@ -84,7 +84,7 @@ def test_natural_rule():
 def test_the_orthogonal_rule_cuts_by_default_and_the_natural_one_keeps_its_diagonals():
     params, x = draw(u=(7, 5), v=(5, 1)), normal(20, 7)
     deep = lambda p, x: ((jnp.tanh(x @ p["u"]) @ p["v"] - 1) ** 2).mean()
-    opt = kt.Optimizer(deep, total_steps=9, max_factor_size=3)
+    opt = kt.Optimizer(deep, total_steps=9, factors="layers", max_factor_size=3)
     root = opt.step(params, opt.init(params, x, key=KEY), x)[1].preconditioner.roots["params['u']"]
     a = cut(np.asarray(x.T @ x), 3)
     expected = scipy.linalg.fractional_matrix_power(a / np.diag(a).mean() + 0.01 * np.eye(7), -0.25)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse.linalg
 from jax.flatten_util import ravel_pytree
 
 import kfac_tags as kt
@@ -65,10 +66,33 @@ def test_errors():
         op.top_eigenvalues(33)
 
 
-@pytest.mark.parametrize("make", [kt.ekfac, kt.ggn, kt.hessian, kt.empirical_fisher, kt.influence])
-def test_generator_that_would_be_read_twice_is_refused(make):
-    with pytest.raises(TypeError, match=r"test_operators\.py.*only once"):
-        make(regression(model), draw(**SHAPES), (np.arange(3) for _ in range(2)))
+@pytest.mark.parametrize("fit", [kt.kfac, kt.ekfac])
+def test_a_solve_does_not_invert_rounding(fit):
+    """A softmax has no curvature along a shift of all its logits."""
+    loss = lambda w, x: kt.softmax_cross_entropy(x @ w, jnp.arange(len(x)) % 4).mean()
+    with jax.enable_x64(False):
+        w, x = normal(3, 4), normal(32, 3)
+        op, gradient = fit(loss, w, [x], mode="exact"), jax.grad(loss)(w, x)
+        expected = np.linalg.pinv(np.float64(op.to_dense()), 1e-5) @ np.ravel(gradient)
+        assert_close(op.solve(gradient).ravel(), expected, 1e-4)
+        assert op.logdet() == -np.inf
+        assert np.isnan(jax.jit(op.solve)(jnp.ones_like(w))).all()
+        for call in (
+            lambda: op.solve(jnp.ones_like(w), 1e-12),
+            lambda: op.sample(jax.random.key(0)),
+        ):
+            with pytest.raises(ValueError, match=r"test_operators\.py:\d+.*Pass a `damping` of"):
+                call()
+
+
+def test_scipy_may_pass_stacks_of_vectors_and_of_matrices():
+    op = kt.kfac(regression(lambda w, x: x @ w), normal(3, 2), [normal(5, 3)])
+    dense, given, stack = np.asarray(op.to_dense()), op.as_scipy(), np.asarray(normal(4, 6, 2))
+    assert_close(given @ stack[0], dense @ stack[0])
+    assert_close(given.matvec(stack[0, :, 0]), dense @ stack[0, :, 0])
+    if hasattr(scipy.sparse.linalg.LinearOperator, "rdot"):  # SciPy 1.18 has brought both
+        assert_close(given @ stack, dense @ stack)
+        assert_close(given.matvec(stack[..., 0]), stack[..., 0] @ dense)
 
 
 def logits(p, x):

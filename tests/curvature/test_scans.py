@@ -1,5 +1,8 @@
 """Influence at scale: subsets, tokens, low ranks, groups, micro-batches, devices and resuming."""
 
+import os
+import pathlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,8 +103,6 @@ def test_queries_go_in_groups_and_gradients_in_strips(of, monkeypatch):
     monkeypatch.setattr(products, "ELEMENTS", 64)
     fitted, three = of.fit(), {"max_query_bytes": 3 * 28 * 8}
     assert_close(fitted.scores(of.batch, [of.batch], **three), of.scores().sum(2))
-    with pytest.raises(TypeError, match=r"`scores` \(test_scans.*more than once"):
-        fitted.scores(of.batch, iter([of.batch]), **three)
 
 
 def test_micro_batches(of):
@@ -144,6 +145,21 @@ def test_a_scan_resumes_under_other_rounding_but_not_with_other_parameters(tmp_p
     assert 1e-4 < np.abs(resumed[:, 64:] - first).max() / np.abs(first).max() < 0.05
     with pytest.raises(ValueError, match="parameters"):
         fit(params | {"v": params["v"] * 1.01}).scores(x[:3], [x], checkpoints=tmp_path)
+
+
+def test_each_file_of_a_folder_belongs_to_one_scan(of, tmp_path):
+    scan = lambda fitted: fitted.scores(of.batch, of.parts(), checkpoints=tmp_path)
+    expected = scan(of.fitted)
+    (tmp_path / "scores-0-0.npz").unlink()
+    with pytest.raises(ValueError, match="curvature or damping"):
+        scan(of.fit(method="kfac"))
+    assert not (tmp_path / "scores-0-0.npz").exists()
+    for number, length in enumerate((0, 100), 1):
+        os.truncate(tmp_path / f"scores-0-{number}.npz", length)
+    assert_close(scan(of.fitted), expected)
+    assert len([np.load(path).close() for path in tmp_path.iterdir()]) == 4
+    with pytest.raises(ValueError, match="is a URL"):
+        of.fitted.scores(of.batch, of.parts(), checkpoints=pathlib.Path("gs://bucket/scan"))
 
 
 def test_a_scan_resumes_and_refuses_the_folder_of_another(of, tmp_path):

@@ -77,10 +77,10 @@ def test_several_batches_have_the_hessian_of_their_union(name):
     assert_close(kt.hessian(loss, w, halves(batch)).to_dense(), expected)
 
 
-def test_a_batch_size_that_is_written_out_makes_a_mean():
+def test_a_batch_size_that_is_written_out_stays_the_divisor():
     w, x = normal(3, 1), normal(8, 3)
     loss = lambda w, x: kt.squared_error(x @ w, 0.0).sum() / 4
-    assert_close(kt.kfac(loss, w, [x[:4], x[4:]]).to_dense(), x.T @ x / 4)
+    assert_close(kt.kfac(loss, w, [x[:4], x[4:]]).to_dense(), x.T @ x / 2)
 
 
 @pytest.mark.parametrize("fit", [kt.kfac, kt.ekfac, kt.ggn])
@@ -95,17 +95,17 @@ def test_scores_are_centred_on_the_mean_of_all_parts(fit):
     ("pooling", "reason"),
     [
         (lambda v, b: jnp.sqrt(v.mean()), "`sqrt`.*not linear"),
-        (lambda v, b: (v * (b["weight"] - b["weight"].mean())).sum(), "`sub`.*whole batch"),
+        (lambda v, b: ((v - v.mean()) ** 2).sum(), "`sub`.*whole batch"),
         (lambda v, b: (v @ v.T).mean(), "`dot_general`.*mixes"),
         (lambda v, b: v.max(), "`reduce_max`.*mixes"),
         (lambda v, b: jnp.cumsum(v, 0).mean(), "`cumsum`.*mixes"),
     ],
 )
-def test_a_loss_that_couples_its_examples_says_so(pooling, reason):
+def test_a_loss_that_couples_its_examples_is_refused(pooling, reason):
     loss, w, batch = problem(pooling)
     opt = kt.Optimizer(loss, **FIXED, micro_batch_size=4)
     state = jax.eval_shape(lambda: opt.init(w, batch, key=KEY))
-    with pytest.warns(kt.FallbackWarning, match=f"Splitting the batch.*{reason}"):
+    with pytest.raises(ValueError, match=f"cannot stand for the whole.*{reason}"):
         jax.eval_shape(opt.step, w, state, batch)
 
 

@@ -190,7 +190,7 @@ OTHERS = {
     "cosine": lambda z, b: optax.cosine_distance(z, b["squares"]).mean(),
     "focal": lambda z, b: optax.sigmoid_focal_loss(z, b["binary"]).mean(),
     "capped square": lambda z, b: jnp.minimum((z - b["squares"]) ** 2, 1e4).mean(),
-    "fourth power": lambda z, b: (z**3 * z).mean(),
+    "cube": lambda z, b: (z**2 * z).mean(),
     "norms": lambda z, b: jnp.linalg.norm(z - b["squares"], axis=-1).mean(),
     "smooth maximum": lambda z, b: logsumexp(z, -1).mean(),
     "entropy": lambda z, b: (softmax(z) * log_softmax(z)).mean(),
@@ -220,17 +220,15 @@ def test_other_loss_takes_its_output_factor_from_the_gradient():
         assert_close(dense(kt.kfac, loss, w, (x, y), mode=mode), expected)
 
 
-def test_unknown_term_beside_a_known_one_is_reported_and_still_has_influence():
+def test_unknown_term_beside_a_known_one_is_refused_and_still_has_influence():
     def outer(z, b):
         log_p = log_softmax(z)
         return (0.3 * jnp.exp(log_p) * log_p).sum(-1).mean() - pick(log_p, b["hard"]).mean()
 
     (params, batch), loss = problem(), of_outputs(outer)
-    twin = of_outputs(lambda z, b: kt.softmax_cross_entropy(z, b["hard"]).mean())
-    with pytest.warns(kt.FallbackWarning, match=r"leaves out what it computes at test_found"):
-        assert_close(dense(kt.ggn, loss, params, batch), dense(kt.ggn, twin, params, batch))
-    with pytest.raises(kt.FallbackError):
-        kt.laplace(loss, params, [batch], strict=True)
+    for function in (kt.ggn, kt.laplace):
+        with pytest.raises(kt.NoLossError, match=r"what it computes at test_found"):
+            function(loss, params, [batch])
 
     influence = kt.influence(loss, params, [batch], damping=0.1, method="kfac")
     each = lambda i: jax.grad(loss)(params, jax.tree.map(lambda a: a[i][None], batch))

@@ -181,3 +181,21 @@ def test_factor_above_the_size_limit_is_its_diagonal():
     model = lambda p, x: (x @ p["w"]).sum(1)
     expected = true_curvature(model, params, x) * np.kron(np.eye(5), np.ones((2, 2)))
     assert_close(exact(model, params, x, max_factor_size=4), expected)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_weight_keeps_its_block_through_a_choice_of_stop_gradient(flag, is_traced):
+    def loss(w, batch):
+        gated = lax.cond(batch[1] if is_traced else flag, lambda w: w, lax.stop_gradient, w)
+        return ((batch[0] @ gated.T) ** 2).mean()
+
+    w, x = normal(1, 3), normal(8, 3)
+    found = kt.kfac(loss, w, [(x, np.bool_(flag))], strict=True).to_dense()
+    np.testing.assert_allclose(found, flag * x.T @ x / 4, atol=1e-6)
+
+
+def test_an_index_beyond_int32_is_clamped_as_the_model_clamps_it():
+    loss = lambda w, i: kt.squared_error(lax.dynamic_slice_in_dim(w, i, 1), 0.0).sum()
+    found = kt.kfac(loss, normal(3, 1), [np.uint32(2**32 - 1)], mode="exact").diagonal()
+    np.testing.assert_allclose(found.ravel(), [0, 0, 2], atol=1e-6)

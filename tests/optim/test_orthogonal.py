@@ -228,6 +228,14 @@ def test_embeddings_and_the_output_layer_are_left_to_adam_and_stacks_are_split()
     assert hidden_blocks(model, params, jnp.arange(5)) == {"stack": (3, 4, 4)}
 
 
+@pytest.mark.filterwarnings("ignore::kfac_tags.FallbackWarning")
+def test_the_layer_under_a_fused_output_layer_is_hidden():
+    fused = jax.custom_vjp(jnp.matmul)
+    fused.defvjp(lambda a, b: (a @ b, (a, b)), lambda kept, g: (g @ kept[1].T, kept[0].T @ g))
+    model = lambda p, x: fused(jnp.tanh(x @ p["w"]), p["head"])
+    assert set(hidden_blocks(model, draw(w=(4, 4), head=(4, 3)), normal(5, 4))) == {"w"}
+
+
 def test_an_adapter_under_a_frozen_output_layer_is_hidden():
     model = lambda p, x: (x + x @ p["down"] @ p["up"]) @ p["head"]
     params = draw(down=(4, 2), up=(2, 4), head=(4, 3))

@@ -3,6 +3,8 @@
 import hashlib
 import os
 import pathlib
+import re
+import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +19,7 @@ from kfac_tags._base.errors import here
 
 # By how much of the largest score two runs may differ: at least, at most, and in their roundings.
 _LEAST_TOLERANCE, _MOST_TOLERANCE, _ROUNDINGS = 1e-4, 0.1, 8
+Record = dict[str, Any]
 
 
 def _digest(tree: Any) -> str:
@@ -36,11 +39,21 @@ def _checksum(params: Any) -> Array:
     return jnp.stack([a.sum(dtype=jnp.uint32) for a in bits])
 
 
-class Journal:
-    """Each file holds a batch's scores, and a digest of that batch and of the `job`.
+def _read(path: pathlib.Path) -> Record:
+    """What a file holds. One that is missing or cut short holds nothing."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            return dict(stored)
+    except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+        return {}
 
-    No digest can speak for a function. So the first batch is scored again, and must agree. With the
-    very same `params`, it need agree only as far as the coarser of the two runs' roundings allows.
+
+class Journal:
+    """Each file holds a batch's scores, and digests of that batch, the `job` and the `params`.
+
+    No digest can speak for a function. So stored batches are scored again until one with scores
+    other than zero agrees, as far as the coarser of the two runs' roundings allows. Until then,
+    nothing is added to the folder.
 
     Args:
         rounding: gives the relative rounding error of the loss on a batch.
@@ -51,35 +64,56 @@ class Journal:
         folder: str | os.PathLike[str],
         job: Any,
         params: Any,
+        damping: Array,
         rounding: Callable[[Any], float],
     ) -> None:
+        if re.match(r"[\w+.-]{2,}:/", str(folder)):
+            raise ValueError(
+                f"checkpoints={str(folder)!r} ({here()}) is a URL, and a scan needs a folder. "
+                "Mount the bucket, or copy a local folder to it."
+            )
         self._folder, self._job, self._rounding = pathlib.Path(folder), _digest(job), rounding
-        self._params, self._checksum = params, _digest(_checksum(params))
+        self._params, self._pending = params, dict[pathlib.Path, Record]()
+        self._own: Record = {
+            "params": _digest(_checksum(params)),
+            "damping": meshes.on_host(damping),
+        }
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._is_trusted = not any(self._folder.glob("scores-*.npz"))
 
     def scores(self, group: int, number: int, batch: Any, score: Callable[[], Array]) -> np.ndarray:
         """Those of batch `number` for a `group` of queries: as stored, or else from `score`."""
         path, digest = self._folder / f"scores-{group}-{number}.npz", _digest((self._job, batch))
-        stored = {}
-        if path.exists():
-            with np.load(path) as file:
-                stored = dict(file)
-        if self._anywhere(batch, bool(stored) and str(stored["digest"]) != digest):
+        stored, rounding = _read(path), self._rounding(batch)
+        coarser = max(rounding, float(stored.get("rounding", 0)))
+        tolerance = np.clip(_ROUNDINGS * coarser, _LEAST_TOLERANCE, _MOST_TOLERANCE)
+        if self._anywhere(batch, str(stored.get("digest", digest)) != digest):
             raise self._other(f"its queries, its settings or batch {number}")
-        if number and not self._anywhere(batch, not stored):
+        fits = self._is_alike(stored, tolerance)
+        if not self._anywhere(batch, not (stored and fits and self._is_trusted)):
             return stored["scores"]
-        scores, rounding = meshes.on_host(score()), self._rounding(batch)
-        if self._anywhere(batch, bool(stored) and not self._agrees(scores, rounding, stored)):
+        scores = meshes.on_host(score())
+        fits = fits and _agree(scores, stored.get("scores", scores), tolerance)
+        if self._anywhere(batch, not fits):
             raise self._other("its loss, parameters, curvature or damping")
         if stored:
-            return stored["scores"]
-        partial = path.with_suffix(f".{jax.process_index()}.part")
-        with partial.open("wb") as file:
-            np.savez(file, scores=scores, digest=digest, rounding=rounding, params=self._checksum)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        return scores
+            self._is_trusted |= bool(np.nan_to_num(scores).any())
+        else:
+            self._pending[path] = {"scores": scores, "digest": digest, "rounding": rounding}
+        if self._is_trusted:
+            self.flush()
+        return stored.get("scores", scores)
+
+    def flush(self) -> None:
+        """Writes the scores that were held back."""
+        for path, record in self._pending.items():
+            partial = path.with_suffix(f".{jax.process_index()}.part")
+            with partial.open("wb") as file:
+                np.savez(file, **record, **self._own)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        self._pending.clear()
 
     def _anywhere(self, batch: Any, holds: bool) -> bool:
         """Hosts that score a batch together must all take the same turn, or one waits for ever."""
@@ -87,13 +121,12 @@ class Journal:
             return holds
         return bool(multihost_utils.process_allgather(np.bool_(holds)).any())
 
-    def _agrees(self, new: np.ndarray, rounding: float, stored: dict[str, np.ndarray]) -> bool:
-        old, tolerance = stored["scores"], _LEAST_TOLERANCE
-        if str(stored.get("params", self._checksum)) == self._checksum:
-            coarser = max(rounding, float(stored.get("rounding", 0)))
-            tolerance = np.clip(_ROUNDINGS * coarser, _LEAST_TOLERANCE, _MOST_TOLERANCE)
-        allowed = tolerance * np.nan_to_num(np.abs(old), posinf=0).max(initial=0)
-        return new.shape == old.shape and np.allclose(new, old, 0, allowed, equal_nan=True)
+    def _is_alike(self, stored: Record, tolerance: float) -> bool:
+        """Whether a file is of these parameters and this damping, as far as it says."""
+        said, own = self._own | stored, self._own
+        return str(said["params"]) == own["params"] and _agree(
+            own["damping"], said["damping"], tolerance
+        )
 
     def _other(self, what: str) -> ValueError:
         return ValueError(
@@ -101,3 +134,8 @@ class Journal:
             f"{what}. Pass the same ones, with the batches in the same order, or a new folder. "
             "Nothing was overwritten."
         )
+
+
+def _agree(new: Any, old: Any, tolerance: float) -> bool:
+    allowed = tolerance * np.nan_to_num(np.abs(old), posinf=0).max(initial=0)
+    return new.shape == old.shape and np.allclose(new, old, 0, allowed, equal_nan=True)

@@ -10,8 +10,8 @@ from jax import Array
 
 from kfac_tags._base import meshes
 from kfac_tags._base.errors import here, warn
-from kfac_tags.curvature import streams
 from kfac_tags.curvature.scoring.journal import Journal
+from kfac_tags.curvature.streams import Stream
 
 
 class Top(NamedTuple):
@@ -24,10 +24,8 @@ class Top(NamedTuple):
 class Scan(NamedTuple):
     """The batches that a method of `Influence` was given."""
 
-    caller: str
-    batches: Iterable[Any]
-    progress: bool
-    journal: Journal | None = None
+    stream: Stream
+    journal: Journal | None
 
     def read(self, of_batch: Callable[[Any], Array], group: int = 0) -> Iterator[np.ndarray]:
         """The scores [query, example, ...] of each batch. Warns if some are not finite."""
@@ -40,21 +38,21 @@ class Scan(NamedTuple):
         if faults:
             warn(
                 RuntimeWarning(
-                    f"`{self.caller}` ({here()}) gives NaN for {len(faults):,} of the {seen:,} "
-                    f"examples, first for {faults[:5]}: their loss or a query's is not finite. "
-                    "Check their labels, or call `find_non_finite`."
+                    f"`{self.stream.caller}` ({here()}) gives NaN for {len(faults):,} of the "
+                    f"{seen:,} examples, first for {faults[:5]}: their loss or a query's is not "
+                    "finite. Check their labels, or call `find_non_finite`."
                 )
             )
 
     def _scores(self, of_batch: Callable[[Any], Array], group: int) -> Iterator[np.ndarray]:
-        batches = streams.read(self.caller, self.batches, self.progress)
         if self.journal is None:
             # The host takes a batch's scores only once the device has the next batch to work on.
-            started = itertools.chain(map(of_batch, batches), [None])
+            started = itertools.chain(map(of_batch, self.stream), [None])
             yield from (meshes.on_host(scores) for scores, _ in itertools.pairwise(started))
             return
-        for number, batch in enumerate(batches):
+        for number, batch in enumerate(self.stream):
             yield self.journal.scores(group, number, batch, functools.partial(of_batch, batch))
+        self.journal.flush()
 
 
 def joined(of_batches: Iterable[np.ndarray]) -> np.ndarray:

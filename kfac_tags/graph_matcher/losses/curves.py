@@ -28,10 +28,12 @@ def match_curve(node: Node, context: Context) -> Piece | None:
     """The piece that ends in `node`, if that is a known convex function of one activation."""
     if node.name == "dot_general":
         return _sum_of_squares(node, context)
-    for cut, nodes in _cuts(node, context):
-        fragment = _region(node, cut, context)
+    for cut, nodes in cuts(node, context):
+        fragment = region(node, cut, context)
         if (shape := probing.identify(fragment)) is None:
             continue
+        if isinstance(shape.threshold, Var) and _moves(fragment, context):
+            continue  # The thresholds need not lie as the residuals do.
         # Squares that are added up stay apart, as their tags would.
         bends = sum(not context.is_linear(inner) for inner in nodes)
         if shape.name == "square" and context.is_linear(node) and (bends > 1 or not shape.scale):
@@ -40,7 +42,7 @@ def match_curve(node: Node, context: Context) -> Piece | None:
         if shape.name == "square" and before and before.name == "abs":
             deeper = before.inputs[0]
             if deeper in context.activations and not is_complex(deeper):
-                signed = _region(node, deeper, context)
+                signed = region(node, deeper, context)
                 if (same := probing.identify(signed)) and same.name == shape.name:
                     fragment, shape = signed, same
         return _describe(node, fragment, shape, context)
@@ -53,7 +55,7 @@ def _is_pointwise(node: Node) -> bool:
     )
 
 
-def _cuts(last: Node, context: Context) -> Iterator[tuple[Var, list[Node]]]:
+def cuts(last: Node, context: Context) -> Iterator[tuple[Var, list[Node]]]:
     """Each activation of which `last` is a new elementwise function, and the nodes between."""
     producer = context.facts.producer
     frontier, nodes, is_new = set(last.outputs), list[Node](), False
@@ -77,7 +79,7 @@ def _cuts(last: Node, context: Context) -> Iterator[tuple[Var, list[Node]]]:
             yield next(iter(frontier)), nodes
 
 
-def _region(last: Node, cut: Var, context: Context) -> Fragment:
+def region(last: Node, cut: Var, context: Context) -> Fragment:
     """The function of `cut` that ends in `last`.
 
     It includes the comparisons of `cut`, and the arithmetic on data that ties `y` to `1 - y`.
@@ -108,14 +110,23 @@ def _is_closed_over(var: Var) -> bool:
     return isinstance(var.value, jax.core.Tracer) or (var.value is not None and var.size > 1)
 
 
+def _moves(fragment: Fragment, context: Context) -> list[Node]:
+    return [n for n in fragment.nodes if n.name in probing.MOVES and context.trained(n)]
+
+
+def moved(fragment: Fragment, context: Context, array: Array, *args: Any) -> Array:
+    """An `array` shaped like the fragment's input, with its elements where the result has them."""
+    values = fragment.values(args)
+    for move in _moves(fragment, context):
+        (array,) = move.apply(array, *(values[var] for var in move.inputs[1:]))
+    return array
+
+
 def _describe(node: Node, fragment: Fragment, shape: probing.Shape, context: Context) -> Piece:
     cut = fragment.inputs[0]
-    moves = [n for n in fragment.nodes if n.name in probing.MOVES and context.trained(n)]
 
     def response(added: Array, x: Array, *others: Any) -> Array:
-        values = fragment.values([x, *others])
-        for move in moves:
-            (added,) = move.apply(added, *(values[var] for var in move.inputs[1:]))
+        added = moved(fragment, context, added, x, *others)
         if shape.scale is not None:
             return shape.scale * added
         low, high = (probing.slope(fragment, jnp.full_like(x, a), *others) for a in (-1, 1))

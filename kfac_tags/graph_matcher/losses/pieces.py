@@ -93,7 +93,7 @@ class Function:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Piece:
-    """The convex part of a loss: a log-sum-exp, a softplus, a square or a Huber function.
+    """The convex part of a loss: a log-sum-exp, a softplus, a square or another function.
 
     Attributes:
         node: the last of the nodes that hold it. Its one result is the `output`.
@@ -105,7 +105,7 @@ class Piece:
             operand is a zero that is added to those, and is not among its `inputs`.
         takes_terms: whether linear terms in `chain` stand for its targets.
         needs_terms: whether it is a loss only with such a term.
-        targets: gives those that cannot be inferred from the gradient, in the input's shape.
+        targets: gives those that cannot be inferred from the gradient.
         shifts: trained values that are subtracted only to keep exponentials finite.
     """
 

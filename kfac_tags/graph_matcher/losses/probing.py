@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special  # JAX requires SciPy
 
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
 from kfac_tags.tracer.dataflow import is_float
@@ -23,9 +24,10 @@ LARGEST_GUARD = 1.1e-5  # the `ε` of a `log(p + ε)` that still counts as `log(
 MOVES = RESHAPES | {"transpose", "slice", "gather", "dynamic_slice", "broadcast_in_dim"}
 _DRAWS = 16  # of the other operands
 # No point is round, so that none lies on a kink.
-_SIZES = np.geomspace(1.07e-9, 1.07e12, 64)
+_SIZES = np.sort(np.r_[np.geomspace(1.07e-9, 1.07e12, 64), np.linspace(9.13, 23.13, 29)])
 _POINTS = np.concatenate([-_SIZES, _SIZES])
 _LOGITS = np.linspace(-9.03, 8.97, 37)
+_CONVEX_RANGE = 6.0  # in which no guard may bend a convex function the other way
 _ROUNDING = 1e-6  # constants of the graph are rounded to float32
 
 
@@ -40,6 +42,9 @@ def _first(x: Any, *_: Any) -> Any:
 POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "expm1", "log", "log1p", "log2")},
     **{name: getattr(np, name) for name in ("exp2", "sign", "sqrt", "square", "tanh")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh")},
+    **{name: getattr(scipy.special, name) for name in ("erf", "erfc", "digamma", "polygamma")},
+    **{"lgamma": scipy.special.gammaln, "rsqrt": lambda x: x**-0.5},
     **dict.fromkeys(COPIES | {"stop_gradient"}, _first),
     **{"add": np.add, "add_any": np.add, "sub": np.subtract, "neg": np.negative},
     **{"mul": np.multiply, "div": np.divide, "pow": np.power, "logistic": _sigmoid},
@@ -63,14 +68,16 @@ class Shape(NamedTuple):
     threshold: float | Var | None = None  # of a Huber function
 
 
-def slope(fragment: Fragment, x: Any, *others: Any) -> jax.Array:
+def slope(fragment: Fragment | Callable[..., Any], x: Any, *others: Any) -> jax.Array:
     """The derivative of each element of a fragment's result with respect to its element of `x`."""
     return jax.jvp(lambda x: fragment(x, *others), (x,), (jnp.ones_like(x),))[1]
 
 
-def identify(fragment: Fragment) -> Shape | None:
-    """What a fragment computes from each element of its first input, if that has a name."""
-    graph = trace(functools.partial(slope, fragment), [v.aval for v in fragment.inputs]).graph()
+def _probe(
+    function: Callable[..., Any], fragment: Fragment
+) -> tuple[list[np.ndarray], dict[Var, np.ndarray]] | None:
+    """The results of `function`, [draw, point], and the draws of the fragment's other inputs."""
+    graph = trace(function, [v.aval for v in fragment.inputs]).graph()
     rng = np.random.default_rng(0)
     others = {
         var: rng.uniform(0.1, 0.9, (_DRAWS, 1))
@@ -79,12 +86,53 @@ def identify(fragment: Fragment) -> Shape | None:
         for var in fragment.inputs[1:]
     }
     points = np.concatenate([_POINTS, _LOGITS])
-    with np.errstate(all="ignore"):
-        found = _evaluate(graph, [points, *others.values()])
-        if found is None:
-            return None
-        wide, near = np.split(np.broadcast_to(found[0], (_DRAWS, len(points))), [len(_POINTS)], 1)
-        return _square(wide, near) or _softplus(near) or _huber(wide, others)
+    if (found := _evaluate(graph, [points, *others.values()])) is None:
+        return None
+    return [np.broadcast_to(a, (_DRAWS, len(points))) for a in found], others
+
+
+@np.errstate(all="ignore")
+def identify(fragment: Fragment) -> Shape | None:
+    """What a fragment computes from each element of its first input, if that has a name."""
+    if (found := _probe(functools.partial(slope, fragment), fragment)) is None:
+        return None
+    wide, near = np.split(found[0][0], [len(_POINTS)], 1)
+    return _square(wide, near) or _softplus(wide, near) or _huber(wide, found[1])
+
+
+@np.errstate(all="ignore")
+def convexity(function: Callable[..., Any], fragment: Fragment) -> int | None:
+    """1 if a `function` of the fragment's inputs is convex in the first, and -1 if it is concave.
+
+    It is 0 for one that is linear between its kinks, and None for any other. Far out, the slope
+    may fall as much as a guard such as `log(rate + ε)` makes it.
+    """
+
+    def derivatives(x: Any, *others: Any) -> tuple[Any, ...]:
+        first = lambda x: slope(function, x, *others)  # noqa: E731
+        return function(x, *others), *jax.jvp(first, (x,), (jnp.ones_like(x),))
+
+    if (found := _probe(derivatives, fragment)) is None:
+        return None
+    points = np.concatenate([_POINTS, _LOGITS])
+    order, is_valid = np.argsort(points), np.isfinite(sum(found[0]))
+    is_near = np.abs(points[order]) < _CONVEX_RANGE
+    slopes, seconds = (np.where(is_valid, a, np.nan)[:, order] for a in found[0][1:])
+    if not is_valid[:, order][:, is_near].any():
+        return None
+    if not np.nan_to_num(seconds).any():
+        return 0
+    for sign in (1, -1):
+        near, rises = (
+            np.nan_to_num(sign * seconds[:, is_near]),
+            np.nan_to_num(np.diff(sign * slopes)),
+        )
+        gain = rises[:, is_near[1:]].sum(1)
+        # A pole, as that of `1 / x`, is no fall.
+        falls = np.maximum(-rises, 0)[:, np.abs(points[order][1:]) > 1e-3].sum(1)
+        if (near >= -_ROUNDING * np.abs(near).max()).all() and (falls <= np.abs(gain)).all():
+            return sign
+    return None
 
 
 def _evaluate(graph: Graph, args: list[Any]) -> list[Any] | None:
@@ -129,13 +177,20 @@ def _square(wide: np.ndarray, near: np.ndarray) -> Shape | None:
     return Shape("square", _common(scales)) if fits.all() and scales.any() else None
 
 
-def _softplus(near: np.ndarray) -> Shape | None:
-    """A guard such as `log(p + ε)` moves the slope by `ε / p`, which is allowed for."""
+def _softplus(wide: np.ndarray, near: np.ndarray) -> Shape | None:
+    """A guard such as `log(p + ε)` moves the slope by `ε / p`, which is allowed for.
+
+    It only flattens the function far from zero. Whatever steepens it there is another loss.
+    """
     below, above, wanted = 16, 20, _sigmoid(_LOGITS)
     scales = (near[:, [above]] - near[:, [below]]) / (wanted[above] - wanted[below])
     error = np.abs(near - near[:, [below]] - scales * (wanted - wanted[below]))
     fits = error <= np.abs(scales) * LARGEST_GUARD * (10 + 2 * np.exp(np.abs(_LOGITS)))
-    if not fits.all() or not scales.any():
+    excess = wide - near[:, [below]] - scales * (_sigmoid(_POINTS) - wanted[below])
+    outward = np.nan_to_num(np.sign(_POINTS * scales) * excess, posinf=0, neginf=0)
+    allowed = 20 * LARGEST_GUARD * np.abs(scales)
+    is_guarded = (outward <= allowed) & (outward >= -np.abs(scales) - allowed)
+    if not fits.all() or not is_guarded.all() or not scales.any():
         return None
     return Shape("softplus", _common(scales, 20 * LARGEST_GUARD))
 

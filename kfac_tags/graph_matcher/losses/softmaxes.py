@@ -42,6 +42,8 @@ class _Search:
         self.context, self.facts = context, context.facts
         self.producer = seeing_into(self.facts.producer, lambda _: True)
         self.shifts: set[Var] = set()
+        self.ones: set[Var] = set()  # sums of all the probabilities of a row
+        self.adding: list[Node] = []  # the nodes that add up probabilities before the logarithm
 
     def piece(self, node: Node) -> Piece | None:
         ends = self._linear_ends(node)
@@ -57,8 +59,8 @@ class _Search:
         is_shift = functools.partial(self._is_shift, found)
         chain = self.context.chain(found.logits, self.producer, is_shift)
         if numerator is not None:
-            power = self._made(self._back(numerator, self._selects), "exp")
-            if power is None:
+            power = self._made(self._picked(numerator), "exp")
+            if power is None or not all(self._adds_classes(n, found) for n in self.adding):
                 return None
             ends.add(self._back(power.inputs[0], self.context.is_linear, chain))
         ends = {self._back(var, self.context.is_linear, chain) for var in ends} - self.shifts
@@ -130,11 +132,12 @@ class _Search:
 
     def _quotient(self, var: Var) -> tuple[Var | None, _Sum | None]:
         """The numerator and the denominator of the probabilities that `var` picks from."""
-        node = self._made(self._back(var, self._selects), "div", "mul")
+        node = self._made(self._picked(var), "div", "mul")
         if not node or len(self.context.trained(node)) != 2:
             return None, None
         if node.name == "div":
-            return node.inputs[0], self._sum(node.inputs[1])
+            found = self._sum(node.inputs[1])
+            return (node.inputs[0], found) if found else self._renormalised(node)
         for numerator, factor in (node.inputs, node.inputs[::-1]):
             inverse = self._made(self._back(factor, self._copies), "div", "integer_pow")
             if inverse and inverse.params.get("y", -1) == -1:
@@ -142,6 +145,47 @@ class _Search:
                 if self.context.trained(inverse) == [below]:
                     return numerator, self._sum(below)
         return None, None
+
+    def _renormalised(self, node: Node) -> tuple[Var | None, _Sum | None]:
+        """The same for probabilities that `node` divides by their own sum, as Keras does."""
+        top, total = (
+            self._back(node.inputs[0], self._casts),
+            self._back(node.inputs[1], self._copies),
+        )
+        inner, adding = self._made(top, "div"), self._made(total, "reduce_sum")
+        if not inner or not adding or self._back(adding.inputs[0], self._casts) is not top:
+            return None, None
+        found = self._sum(inner.inputs[1])
+        if not found or inner.inputs[0] is not found.terms or adding.params["axes"] != found.axes:
+            return None, None
+        self.ones.add(total)
+        return found.terms, found
+
+    def _casts(self, node: Node) -> bool:
+        return node.name in COPIES
+
+    def _picked(self, var: Var) -> Var:
+        """The probabilities that `var` picks from."""
+
+        def passes(node: Node) -> bool:
+            if node.name in ("reduce_sum", "dot_general") and len(self.context.trained(node)) == 1:
+                self.adding.append(node)
+            return self._selects(node)
+
+        return self._back(var, passes)
+
+    def _adds_classes(self, node: Node, found: _Sum) -> bool:
+        """Whether `node` makes one number of each row. With one-hot labels, that picks a class."""
+        (var,) = self.context.trained(node)
+        if node.name == "reduce_sum":
+            axes = node.params["axes"]
+        else:
+            axes = node.params["dimension_numbers"][0][node.inputs.index(var)]
+        own, classes = (
+            [(a - len(v.shape), v.shape[a]) for a in at]
+            for v, at in ((var, axes), (found.terms, found.axes))
+        )
+        return own == classes and node.outputs[0].size == found.total.size
 
     def _maximum(self, var: Var) -> list[Var]:
         """The values from `var` back to the trained maximum that it holds, if it holds one."""
@@ -192,9 +236,12 @@ class _Search:
                 factor = 1 + jnp.where(total > 0, added, 0).astype(total.dtype)
                 return jnp.where(total > 0, total, 1) * factor
 
-            return whole(*args, hooks={found.total: raised})
+            return whole(
+                *args, hooks={found.total: raised} | dict.fromkeys(self.ones, lax.stop_gradient)
+            )
 
-        family = LogSumExp(tuple(axis - len(found.logits.shape) for axis in found.axes))
+        axes = tuple(axis - len(found.logits.shape) for axis in found.axes)
+        family = LogSumExp(axes, needs_one_hot=bool(self.adding))
         weights = Function(response, whole.inputs)
         return Piece(family, node, chain, reach, logits, weights, True, needs_terms, shifts=outer)
 

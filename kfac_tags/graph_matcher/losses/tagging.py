@@ -36,7 +36,8 @@ def tag_losses(
 ) -> list[str]:
     """Tags the losses in the first result of `graph`. Returns the lines of the unknown terms.
 
-    Those get a tag only `with_unknown`. Penalties on the weights are no terms.
+    Those get a tag only `with_unknown`. Without it, a term that is linear between its kinks has
+    its true curvature of zero, unless all terms are such. Penalties on the weights are no terms.
     """
     facts = Facts(graph, params, batch, graph.outputs[:1])
     if graph.outputs[0] not in facts.trained:
@@ -45,14 +46,15 @@ def tag_losses(
         facts = Facts(graph, facts.params, facts.batch, graph.outputs[:1])
     order = {node: i for i, node in enumerate(graph.walk())}
     context = Context(facts, find_activations(graph, facts), order)
-    terms = find_terms(graph, context)
+    terms = find_terms(graph, context, with_flat=not with_unknown)
 
     added: dict[Node, list[Node]] = collections.defaultdict(list)
     for node, copy in terms.copies.items():
         added[node].append(copy)
     for piece in terms.pieces:
         _tag_piece(piece, terms, context, added[piece.node])
-    lines = []
+    is_flat = all(getattr(piece.family, "is_flat", False) for piece in terms.pieces)
+    lines = [piece.node.line for piece in terms.pieces if is_flat]
     for var in reversed(terms.unknown):
         like = facts.producer.get(var) or next(iter(var.graph.nodes), None)
         if like is not None:
@@ -125,11 +127,12 @@ def _tag_piece(piece: Piece, terms: Terms, context: Context, into: list[Node]) -
         return _attached(output, piece.response.compute(values, *lax.stop_gradient(args)))
 
     operands = {"input": (x := add(of_base.compute, *of_base.inputs))}
-    if piece.targets is None:
+    if piece.targets is None or piece.takes_terms:
         slopes = zeros(x)
         own = add(shifted, slopes, *of_base.inputs)
     else:
         slopes, own = None, add(jnp.copy, base)
+    if piece.targets is not None:
         targets = piece.targets.then(lax.stop_gradient)
         operands["targets"] = add(targets.compute, *targets.inputs)
     operands = {"values": zeros(x, piece.family.event_ndim)} | operands

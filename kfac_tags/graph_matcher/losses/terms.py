@@ -10,6 +10,7 @@ import functools
 from typing import NamedTuple
 
 from kfac_tags.graph_matcher.facts import COPIES, carries
+from kfac_tags.graph_matcher.losses.convex import match_convex
 from kfac_tags.graph_matcher.losses.curves import match_curve
 from kfac_tags.graph_matcher.losses.pieces import Context, Piece
 from kfac_tags.graph_matcher.losses.probing import MOVES
@@ -40,9 +41,9 @@ class Terms:
     copies: dict[Node, Node]  # of the nodes that were passed
 
 
-def find_terms(graph: Graph, context: Context) -> Terms:
+def find_terms(graph: Graph, context: Context, with_flat: bool) -> Terms:
     """The terms of the first result of `graph`. It then reads copies, which are yet to be added."""
-    walk = _Walk(graph, context)
+    walk = _Walk(graph, context, with_flat)
     walk.slots[graph.outputs[0]].append(Slot(graph.outputs, 0, None))
     walk.visit(graph)
     lacking = [p for p in walk.pieces if p.needs_terms and walk.taken.isdisjoint(p.chain)]
@@ -51,8 +52,8 @@ def find_terms(graph: Graph, context: Context) -> Terms:
 
 
 class _Walk:
-    def __init__(self, graph: Graph, context: Context) -> None:
-        self.context, self.facts = context, context.facts
+    def __init__(self, graph: Graph, context: Context, with_flat: bool) -> None:
+        self.context, self.facts, self._with_flat = context, context.facts, with_flat
         self.slots: dict[Var, list[Slot]] = collections.defaultdict(list)
         self.pieces: dict[Piece, list[Slot]] = {}
         self.unknown: list[Var] = []
@@ -136,7 +137,9 @@ class _Walk:
         if node in self._cancelling or not self._tangled.isdisjoint(node.outputs):
             return None
         if self.context.is_linear(node) and len(self._activations(node)) < 2:
-            return None
+            # A constant that is added belongs to the value of a loss that has no name.
+            adds = node.name in ("add", "sub")
+            return match_convex(node, self.context, self._with_flat) if adds else None
         if node.name == "log":
             picked = self.facts.origin(node.inputs[0], COPIES | MOVES)[0]
             if (power := self.facts.producer.get(picked)) and power.name == "exp":
@@ -148,7 +151,9 @@ class _Walk:
             if root and root.name == "sqrt" and self._activations(node) == {piece.chain[0]}:
                 self._cancelling |= {node, root}
                 return None
-        return piece
+        if piece or self._is_outer(node):
+            return piece
+        return match_convex(node, self.context, self._with_flat)
 
     def _copy(self, node: Node) -> None:
         outputs = [Var(var.aval, var.graph) for var in node.outputs]

@@ -2,11 +2,13 @@
 
 import abc
 import dataclasses
-from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
+import jax
 from jax import Array
 
 from kfac_tags._base.errors import check_count, check_number, here
+from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
@@ -78,6 +80,12 @@ class Rule(abc.ABC, Generic[State]):
     def measured(self, analysis: Analysis) -> Layout:
         """The blocks and the diagonals that the rule keeps sums for."""
         return analysis.layout
+
+    def check(self, state: Any, analysis: Analysis) -> None:
+        """Raises unless `state` is one of this rule for this model."""
+        statistics.check_state(getattr(state, "sums", state), self.measured(analysis))
+        wanted = jax.eval_shape(lambda: self.init(analysis, jax.random.key(0)))
+        statistics.check_shapes(state, wanted)
 
     def size(self, gradient: Leaves, direction: Leaves) -> Array:
         """The squared length of a downhill `direction` that a norm constraint bounds: `ΔᵀPΔ`."""
