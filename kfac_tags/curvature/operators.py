@@ -72,7 +72,7 @@ class Operator(abc.ABC):
 
     def as_scipy(self) -> Any:
         """A `scipy.sparse.linalg.LinearOperator`, in the order of `ravel_pytree`."""
-        from scipy.sparse.linalg import LinearOperator  # JAX requires SciPy
+        from scipy.sparse.linalg import LinearOperator  # only its users need SciPy
 
         @lenient
         def of_vectors(vectors: np.ndarray) -> np.ndarray:

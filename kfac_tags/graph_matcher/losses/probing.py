@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special  # JAX requires SciPy
 
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
 from kfac_tags.tracer.dataflow import is_float
@@ -43,8 +42,8 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "expm1", "log", "log1p", "log2")},
     **{name: getattr(np, name) for name in ("exp2", "sign", "sqrt", "square", "tanh")},
     **{name: getattr(np, name) for name in ("sinh", "cosh")},
-    **{name: getattr(scipy.special, name) for name in ("erf", "erfc", "digamma", "polygamma")},
-    **{"lgamma": scipy.special.gammaln, "rsqrt": lambda x: x**-0.5},
+    **{name: np.vectorize(getattr(math, name)) for name in ("erf", "erfc")},
+    "rsqrt": lambda x: x**-0.5,
     **dict.fromkeys(COPIES | {"stop_gradient"}, _first),
     **{"add": np.add, "add_any": np.add, "sub": np.subtract, "neg": np.negative},
     **{"mul": np.multiply, "div": np.divide, "pow": np.power, "logistic": _sigmoid},
