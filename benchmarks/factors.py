@@ -2,26 +2,35 @@
 
 import argparse
 import functools
+import statistics
 
 from benchmarks.tasks import TASKS, language
 from benchmarks.time_to_target import run, spread
 from examples import models, race
 
+FIRST_SEED = 10
+# The task, its batch size, its steps and its number of seeds.
+RACES = [
+    ("small", 16, 600, 2),
+    ("small", 128, 400, 2),
+    ("tied", 32, 150, 5),
+    ("resnet", 64, 500, 3),
+]
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    seeds = range(1, parser.parse_args().seeds + 1)
-
-    small = language(functools.partial(models.init_transformer, blocks=2, width=64), {})
-    races = [("small", small, 16, 600), ("small", small, 128, 150)]
-    print("| Task | Batch | Steps | Factors | Result | Seconds |\n" + "|---" * 6 + "|")
-    for name, task, size, steps in [*races, ("resnet", TASKS["resnet"](), 64, 500)]:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    small = functools.partial(models.init_transformer, blocks=2, width=64)
+    print("| Task | Batch | Steps | Factors | Mean result | Seconds |\n" + "|---" * 6 + "|")
+    for name, size, steps, count in RACES:
+        task = language(small, {}) if name == "small" else TASKS[name]()
         for factors in ("gradient", "layers"):
             trainer = functools.partial(race.kfac, task.loss, total_steps=steps, factors=factors)
+            seeds = range(FIRST_SEED, FIRST_SEED + count)
             ends = [run(task, trainer(seed), size, steps, seed) for seed in seeds]
-            cells = spread([end.value for end in ends], 3), spread([e.seconds for e in ends], 1)
-            print("", name, size, steps, factors, *cells, "", sep=" | ", flush=True)
+            mean, seconds = statistics.mean(e.value for e in ends), [e.seconds for e in ends]
+            cells = name, size, steps, factors, f"{mean:.3f}", spread(seconds, 1)
+            print("", *cells, "", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
