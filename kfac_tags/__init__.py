@@ -10,7 +10,9 @@ from kfac_tags.curvature.laplace import laplace
 from kfac_tags.curvature.operators import Operator
 from kfac_tags.curvature.posterior import Posterior
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
+from kfac_tags.optim.adoption import adopt
 from kfac_tags.optim.optimizer import Optimizer
+from kfac_tags.optim.orthogonal.transform import orthogonal
 from kfac_tags.optim.transform import scale_by_kfac
 from kfac_tags.report import Report, explain
 from kfac_tags.report.faults import find_non_finite
@@ -59,6 +61,7 @@ __all__ = [
     "Optimizer",
     "Posterior",
     "Report",
+    "adopt",
     "auto_register_tags",
     "construct_compute_losses_inputs",
     "convex_loss",
@@ -74,6 +77,7 @@ __all__ = [
     "laplace",
     "log_density",
     "normal_nll",
+    "orthogonal",
     "register_conv2d",
     "register_dense",
     "register_generic",

@@ -9,7 +9,14 @@ import numpy as np
 
 from kfac_tags._base.errors import here
 
-Paths = str | Sequence[str] | Callable[[str], bool] | Any  # or a pytree of booleans
+Paths = str | Sequence[str] | Callable[[Any], Any] | Any  # or a pytree of booleans
+Keys = tuple[str, ...]
+
+
+def keys_of(path: Sequence[Any]) -> Keys:
+    """The keys of a leaf's `path`, whatever holds them, and without flax's box around the array."""
+    is_boxed = tuple(path[-1:]) == (jax.tree_util.GetAttrKey("value"),)
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: len(path) - is_boxed])
 
 
 def others(chosen: Collection[int], params: Any) -> Callable[[str], bool]:
@@ -22,16 +29,15 @@ def select(argument: str, paths: Paths, params: Any) -> set[int]:
     """The numbers of the leaves of `params` that `paths` names.
 
     A string names the leaves whose path holds it as a run of whole keys, as in "bias" or
-    "encoder/layer_*", or whose `keystr` starts with it. A function is called with the `keystr`. A
-    pytree of booleans, as optax takes for a mask, names the leaves at or below each true one.
+    "encoder/layer_*", or whose `keystr` starts with it. A pytree of booleans, as optax takes
+    for a mask, names the leaves at or below each true one. A function either makes such a mask from
+    `params`, or says of each `keystr` whether it is chosen.
     """
-    flags = jax.tree.leaves(paths)
-    if flags and all(isinstance(flag, bool | np.bool_ | jax.Array) for flag in flags):
+    if _is_mask(paths):
         return _masked(argument, paths, params)
-    keys = [path for path, _ in jax.tree.leaves_with_path(params)]
-    full = [jax.tree_util.keystr(path) for path in keys]
     if callable(paths):
-        return {i for i, name in enumerate(full) if paths(name)}
+        return _by_function(argument, paths, params)
+    keys = [path for path, _ in jax.tree.leaves_with_path(params)]
     if (isinstance(paths, Mapping) and paths) or not isinstance(paths, Iterable):
         paths = [paths]
     short = [jax.tree_util.keystr(path, simple=True, separator="/") for path in keys]
@@ -40,7 +46,7 @@ def select(argument: str, paths: Paths, params: Any) -> set[int]:
         if not isinstance(pattern, str):
             raise TypeError(
                 f"{argument} ({here()}) holds {pattern!r}, which is no path. Pass strings, a "
-                "function of a path, or a pytree of booleans."
+                "pytree of booleans, or a function of a path or of the parameters."
             )
         found = {
             i
@@ -55,6 +61,41 @@ def select(argument: str, paths: Paths, params: Any) -> set[int]:
             )
         chosen |= found
     return chosen
+
+
+def _is_mask(tree: Any) -> bool:
+    flags = jax.tree.leaves(tree)
+    return bool(flags) and all(isinstance(flag, bool | np.bool_ | jax.Array) for flag in flags)
+
+
+def _by_function(argument: str, function: Callable[[Any], Any], params: Any) -> set[int]:
+    """A function of a path either fails on the tree of parameters, or makes no tree of it."""
+    masks: list[Any] = []
+    failure = None
+
+    def make_mask(params: Any) -> None:
+        with jax.ensure_compile_time_eval():
+            masks.append(function(params))
+
+    try:
+        # It sees arrays without values, whether or not the caller has only shapes.
+        jax.eval_shape(make_mask, params)
+    except Exception as error:
+        failure = error
+    is_bare = jax.tree_util.all_leaves([params])
+    if _is_mask(masks) and not jax.tree_util.all_leaves(masks):
+        return _masked(argument, masks[0], params)
+    named = enumerate(jax.tree.leaves_with_path(params))
+    try:
+        return {i for i, (path, _) in named if function(jax.tree_util.keystr(path))}
+    except Exception as error:
+        if is_bare and _is_mask(masks):
+            return _masked(argument, masks[0], params)
+        raise TypeError(
+            f"The function `{argument}` ({here()}) fails on a path, with {error!r}, and makes no "
+            "mask of the parameters. Return a boolean for a path, or a tree of booleans for the "
+            "parameters, from their shapes alone."
+        ) from failure or error
 
 
 def _masked(argument: str, mask: Any, params: Any) -> set[int]:

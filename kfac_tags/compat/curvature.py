@@ -103,7 +103,7 @@ class Curvature:
         state = self._restored(stored, batch.analysis)._replace(
             key=jax.random.bits(key, (2,), "u4")
         )
-        due = RefreshDue(True) if damping is None else rule.due(state.steps)
+        due = RefreshDue(True) if damping is None else rule.due(state)
         size = self._arguments.batch_size_extractor(args[-1])
         request = rule.request(state, batch, due)._replace(
             measure=functools.partial(_measure, size)

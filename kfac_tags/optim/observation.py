@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -19,6 +19,7 @@ from kfac_tags.estimation.moments import Measurement
 from kfac_tags.estimation.partition import Index
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim import quadratic
+from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.schedules import Due, when
 
 
@@ -28,7 +29,7 @@ class Objective:
 
     batch: SplitBatch
     weight_decay: Mapping[int, Any]
-    spared: Collection[int]  # the leaves that decoupled decay leaves alone
+    groups: Groups
 
     @functools.cached_property
     def params(self) -> Leaves:

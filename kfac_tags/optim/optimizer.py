@@ -21,13 +21,14 @@ from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.weights import check_signs
 from kfac_tags.optim import recipes, tuning
+from kfac_tags.optim.controls import Controls, Multipliers
 from kfac_tags.optim.observation import Objective
-from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.pace import Pace
 from kfac_tags.optim.recipes import Recipe
 from kfac_tags.optim.rules.orthogonal import Orthogonal
 from kfac_tags.optim.schedules import Setting, check_setting
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_step
+from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_paced_step, take_step
 from kfac_tags.tracer.arguments import Arguments, lacks, unpack
 from kfac_tags.tracer.tracing import naming_non_arrays
 
@@ -59,15 +60,20 @@ class Optimizer:
         rule: "natural", "orthogonal" or "spring", in place of the one that `total_steps` implies.
         learning_rate, momentum, damping: a number, an optax schedule, or None. The natural rule
             tunes those that are None, and the orthogonal rule has defaults. SPRING has only
-            a default momentum. With `total_steps`, `learning_rate` is the peak.
+            a default momentum. With `total_steps`, a number as `learning_rate` is the peak of
+            the built-in schedule.
         curvature_period, inverse_period: steps between new factors and between new inverses.
             With None, the rule chooses them.
         norm_constraint: the largest `δᵀPδ` of a natural step, before momentum is added, or the
             largest `δᵀδ` of a SPRING step.
-        weight_decay: adds `weight_decay / 2 * |params|²` to the objective, but not to `stats.loss`.
-        decoupled_decay: a number or a schedule `λ`. As in AdamW, a step also takes away
-            `learning_rate · λ · params`. With `total_steps`, hidden layers have one by default.
+        weight_decay: under the orthogonal rule, the `λ` of the hidden layers, which have one by
+            default with `total_steps`. As in AdamW, a step takes away `learning_rate · λ · params`.
+            The natural rule adds `weight_decay / 2 * |params|²` to its objective instead, but not
+            to `stats.loss`.
+        decoupled_decay: a number or a schedule, as the `λ` of all parameters under any rule.
         no_decay: the paths of the parameters that both kinds of weight decay leave alone.
+        rate_multipliers: a dict from paths to numbers or schedules, which multiply the steps and
+            the decoupled decay of those parameters. Where several apply, their product does.
         decay: what is left of the older batches' weight after each update of the factors. It is
             0.95 for the gradient's factors by default, and 0.8 for the layers'.
         factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
@@ -108,9 +114,10 @@ class Optimizer:
         curvature_period: int | None = None,
         inverse_period: int | None = None,
         norm_constraint: Setting | None = None,
-        weight_decay: float = 0.0,
+        weight_decay: float | None = None,
         decoupled_decay: Setting | None = None,
         no_decay: paths.Paths = (),
+        rate_multipliers: Multipliers | None = None,
         decay: float | None = None,
         factors: str | None = None,
         mode: str | None = None,
@@ -118,6 +125,7 @@ class Optimizer:
         donate: bool = False,
         **options: Any,
     ) -> None:
+        self._pace = Pace(total_steps, learning_rate, weight_decay, decoupled_decay)
         check_setting("learning_rate", learning_rate)
         check_setting("momentum", momentum, below=1)
         check_setting("damping", damping)
@@ -125,14 +133,19 @@ class Optimizer:
         check_setting("decoupled_decay", decoupled_decay)
         if total_steps is not None:
             check_count("total_steps", total_steps)
-        check_number(
-            "weight_decay", weight_decay, lambda w: 0 <= w < math.inf, "a number of at least 0"
-        )
         if rule is None:
             rule = "natural" if total_steps is None else "orthogonal"
         options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
-        recipe = Recipe(rule, damping, momentum, curvature_period, inverse_period, decay, factors)
-        self._rule = recipe.make_rule(options, total_steps)
+        periods = curvature_period, inverse_period
+        recipe = Recipe(rule, damping, momentum, *periods, decay, factors, total_steps)
+        self._rule = recipe.make_rule(options)
+        self._penalty = 0.0  # the weight decay that is a term of the objective
+        if isinstance(self._rule, Orthogonal):
+            self._pace.check()
+        elif weight_decay is not None:
+            wanted = "a number of at least 0"
+            check_number("weight_decay", weight_decay, lambda w: 0 <= w < math.inf, wanted)
+            self._penalty = weight_decay
         if self._rule.by_sample and weight_decay:
             raise ValueError(
                 f'rule="spring" ({here()}) has no curvature for `weight_decay`. Use '
@@ -140,7 +153,7 @@ class Optimizer:
             )
         given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
         self._settings = recipes.complete(given, self._rule, total_steps)
-        self._weight_decay, self._no_decay = weight_decay, no_decay
+        self._controls = Controls(no_decay, rate_multipliers)
         chosen = Options.of(options)
         self._arguments = Arguments(loss, chosen.axis_name, runs_alone=True)
         self._analyser = self._rule.analyser(self._arguments.loss, chosen)
@@ -165,7 +178,7 @@ class Optimizer:
                 f"{describe(analysis.loss)} has no parameter to train. Pass floating-point arrays "
                 "as `params`, and leave some of them unfrozen."
             )
-        paths.select("no_decay", self._no_decay, params)
+        self._controls.groups(params)
         if not isinstance(self._rule, Orthogonal):
             check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
@@ -223,14 +236,13 @@ class Optimizer:
                 "rule and tuned settings. Call `step(params, state, batch)` with one from `init`."
             )
         self._rule.check(state.preconditioner, analysis)
-        spared = paths.select("no_decay", self._no_decay, params)
-        idle = isinstance(self._weight_decay, int | float) and self._weight_decay == 0
-        decayed = (
-            {} if idle else {i: self._weight_decay for i in analysis.params if i not in spared}
-        )
-        if settings.decays_hidden_only:
-            spared |= set(assign_roles(analysis.match, analysis.layout).of_leaves)
-        return take_step(Objective(split, decayed, spared), self._rule, settings, state)
+        groups = self._controls.groups(params)
+        idle = isinstance(self._penalty, int | float) and self._penalty == 0
+        penalised = [] if idle else [i for i in analysis.params if i not in groups.without_decay]
+        objective = Objective(split, dict.fromkeys(penalised, self._penalty), groups)
+        if isinstance(self._rule, Orthogonal):
+            return take_paced_step(objective, self._rule, self._pace, state)
+        return take_step(objective, self._rule, settings, state)
 
 
 def _joined(tree: Any, leaves: Leaves) -> Any:

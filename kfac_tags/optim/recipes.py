@@ -4,11 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import check_choice, here
-from kfac_tags.optim.orthogonal import update
+from kfac_tags.optim.orthogonal import defaults, update
 from kfac_tags.optim.rules import spring
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.optim.rules.natural import Natural
@@ -17,10 +16,6 @@ from kfac_tags.optim.rules.spring import Spring
 from kfac_tags.optim.schedules import Setting
 from kfac_tags.optim.settings import Settings
 
-WARM_UP, COOL_DOWN = 0.05, 0.6  # the parts of a run in which the rate rises and falls
-# The orthogonal rule's peak rate and weight decay in a short run. Both fall in longer ones.
-PEAK, DECOUPLED_DECAY, SHORT_RUN, EXPONENT = 0.1, 0.08, 200, -1 / 2
-SHORT_MOMENTUM, MOST_MOMENTUM = 0.7, 0.95
 LAYERS_DECAY = 0.8
 _OF_LAYERS = ("mode", "sharing", "keep_zero_rows")  # the options that say how to measure layers
 
@@ -35,8 +30,9 @@ class Recipe(NamedTuple):
     inverse_period: int | None
     decay: float | None
     factors: str | None
+    total_steps: defaults.Length = None
 
-    def make_rule(self, options: Mapping[str, Any], total_steps: int | None = None) -> Rule:
+    def make_rule(self, options: Mapping[str, Any]) -> Rule:
         """The rule, given the `options` that the user passed."""
         check_choice("rule", self.rule, ("natural", "orthogonal", "spring"))
         factors = self._choose_factors(options)
@@ -44,8 +40,9 @@ class Recipe(NamedTuple):
         periods = self.curvature_period, self.inverse_period
         refreshing = *periods, usual if self.decay is None else self.decay
         if self.rule == "orthogonal":
-            momentum = default_momentum(total_steps) if self.momentum is None else self.momentum
-            damping = update.DAMPING if self.damping is None else self.damping
+            usual_momentum = functools.partial(defaults.momentum, self.total_steps)
+            momentum = usual_momentum if self.momentum is None else self.momentum
+            damping = defaults.DAMPING if self.damping is None else self.damping
             return Orthogonal(*refreshing, momentum, damping, factors, "mode" in options)
         if self.rule == "natural":
             return Natural(*refreshing)
@@ -99,47 +96,16 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
                 f"`norm_constraint` ({here()}) bounds a natural gradient, and the orthogonal "
                 'rule\'s steps have a fixed size. Leave it out, or pass rule="natural".'
             )
-        given = given._replace(
-            momentum=rule.momentum, damping=rule.damping, repeats_last_step=False
-        )
-        if given.rate is None:
-            rate = _open_ended if total_steps is None else PEAK * _shrinkage(total_steps)
-            given = given._replace(rate=rate)
-        if given.decoupled_decay is None and total_steps is not None:
-            decay = DECOUPLED_DECAY * _shrinkage(total_steps)
-            given = given._replace(decoupled_decay=decay, decays_hidden_only=True)
+        return Settings(1.0, rule.momentum, rule.damping, None, repeats_last_step=False)
     if isinstance(rule, Spring):
         if given.rate is None:
             raise _untuned("learning_rate", "0.05 for a wavefunction or 1 for least squares")
         given = given._replace(momentum=rule.momentum, repeats_last_step=False)
-    if total_steps is None:
+    if total_steps is None or callable(given.rate):
         return given
-    if given.rate is None or callable(given.rate):
+    if (peak := given.rate) is None:
         raise ValueError(
             f"With `total_steps` ({here()}), `learning_rate` is the peak of a built-in schedule. "
             "Pass a number, or leave out `total_steps`."
         )
-    return given._replace(rate=functools.partial(_trapezoid, given.rate, total_steps))
-
-
-def default_momentum(total_steps: int | None) -> float:
-    """The orthogonal rule's. A longer run has time to average more batches."""
-    if total_steps is None:
-        return update.MOMENTUM
-    return min(1 - (1 - SHORT_MOMENTUM) * _shrinkage(total_steps), MOST_MOMENTUM)
-
-
-def _shrinkage(total_steps: int) -> float:
-    return max(total_steps / SHORT_RUN, 1) ** EXPONENT
-
-
-def _trapezoid(peak: Array | float, total_steps: int, count: Array) -> Array:
-    """The rate in the middle of step `count`. After the last step it is zero."""
-    used = (count + 0.5) / total_steps
-    return peak * jnp.clip(jnp.minimum(used / WARM_UP, (1 - used) / COOL_DOWN), 0, 1)
-
-
-def _open_ended(count: Array) -> Array:
-    """Without a horizon: a warm-up, and then half the peak of a run that ends now."""
-    warmed = jnp.minimum((count + 0.5) / (WARM_UP * SHORT_RUN), 1)
-    return warmed * PEAK / 2 * jnp.maximum(count / SHORT_RUN, 1) ** EXPONENT
+    return given._replace(rate=lambda count: peak * defaults.schedule(total_steps, count))

@@ -15,7 +15,6 @@ class Settings(NamedTuple):
     damping: Setting | None
     norm_constraint: Setting | None
     decoupled_decay: Setting | None = None  # None is 0
-    decays_hidden_only: bool = False  # whether that decay spares what takes Adam's step
     repeats_last_step: bool = True  # if not, the rule holds the momentum itself
 
     @property

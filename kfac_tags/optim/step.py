@@ -11,9 +11,13 @@ from jax import Array
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim import step_size, tuning
-from kfac_tags.optim.observation import Objective, observe
-from kfac_tags.optim.rules.base import RefreshDue, Rule, RuleState
-from kfac_tags.optim.schedules import when
+from kfac_tags.optim.observation import Objective, Observation, observe
+from kfac_tags.optim.orthogonal.pace import Pace
+from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.update import OrthogonalState
+from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule, RuleState
+from kfac_tags.optim.rules.orthogonal import Orthogonal
+from kfac_tags.optim.schedules import value_at, when
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step_size import Context, Move, TuningDue
 
@@ -45,7 +49,8 @@ Outcome = tuple[Leaves, OptimizerState, Stats]  # the trained leaves come first
 def take_step(objective: Objective, rule: Rule, settings: Settings, old: OptimizerState) -> Outcome:
     """One step, with the periodic work that is due at it."""
     count = old.preconditioner.steps
-    refresh = rule.due(count, settings.damping is None and tuning.needs_inverses(old.tuning, count))
+    early = settings.damping is None and tuning.needs_inverses(old.tuning, count)
+    refresh = rule.due(old.preconditioner, early)
     tune = step_size.due(settings, old.tuning, count)
     step = functools.partial(_step, objective, rule, settings, old, tune)
     # A step that tunes itself is never idle on a full batch, and a second program would take half
@@ -82,20 +87,44 @@ def _step(
     direction = {i: -a for i, a in placed(scaled).items()}
 
     size = rule.size(gradient, direction)
+    direction = {i: context.multiplier(i) * a for i, a in direction.items()}
     move, tuned = step_size.choose_move(context, tuned, damping.value, size, direction, last)
     move = step_size.decayed(context, move)
 
     new = OptimizerState(
         kept, tuned, layout.named(move.step if last else {}), layout.named(average)
     )
-    return _commit(context, old, new, move, damping.value)
+    return _commit(observed, old, new, move, damping.value)
+
+
+def take_paced_step(
+    objective: Objective, rule: Orthogonal, pace: Pace, old: OptimizerState
+) -> Outcome:
+    """One step of the orthogonal rule, which tunes nothing and has its own rate and decay."""
+    objective = dataclasses.replace(objective, batch=objective.batch.keeping())
+    batch, state, count = objective.batch, old.preconditioner, old.preconditioner.steps
+    assert isinstance(state, OrthogonalState)
+    roles, due = assign_roles(batch.analysis.match, batch.analysis.layout), rule.due(state)
+    rate, momentum, damping = (
+        value_at(setting, count, roles.layout.dtype)
+        for setting in (pace.rate, rule.momentum, rule.damping)
+    )
+    observed = observe(objective, rule.request(state, batch, due), with_excess=False)
+    gradient = batch.like_parameters(observed.evaluation.gradient)
+    direction, state = rule.update(state, observed, gradient, Damping(damping, {}), due)
+    steps = pace.steps(
+        roles, objective.groups, batch.like_parameters(direction), batch.params, count
+    )
+    params = {i: (a + steps[i]).astype(a.dtype) for i, a in batch.params.items()}
+    move = Move(steps, params, rate, momentum, [rate, dot(steps, steps)])
+    return _commit(observed, old, old._replace(preconditioner=state), move, damping)
 
 
 def _commit(
-    context: Context, old: OptimizerState, new: OptimizerState, move: Move, damping: Array
+    observed: Observation, old: OptimizerState, new: OptimizerState, move: Move, damping: Array
 ) -> Outcome:
     """Takes the move if all is finite, and else skips it."""
-    batch, (gradient, loss, _), aux, _, healthy = context.observed
+    batch, (gradient, loss, _), aux, _, healthy = observed
     assert loss is not None
     healthy &= jnp.isfinite(total([*move.numbers, *new.tuning]))
     params, *rest = jax.tree.map(

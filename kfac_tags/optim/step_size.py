@@ -42,6 +42,11 @@ class Context(NamedTuple):
         setting, dtype = getattr(self.settings, name), self.objective.batch.analysis.layout.dtype
         return None if setting is None else value_at(setting, self.steps, dtype)
 
+    def multiplier(self, leaf: int) -> Array | int:
+        """What the rate is multiplied by for one leaf."""
+        dtype = self.objective.batch.analysis.layout.dtype
+        return self.objective.groups.multiplier(leaf, self.steps, dtype)
+
 
 class Move(NamedTuple):
     """The step `δ = rate * Δ + momentum * δ_last`, and the parameters at its end."""
@@ -140,10 +145,11 @@ def decayed(context: Context, move: Move) -> Move:
     objective, decay = context.objective, context.value("decoupled_decay")
     if decay is None:
         return move
+    left = {i: 1 - move.rate * context.multiplier(i) * decay for i in move.params}
     shrunk = {
-        i: ((1 - move.rate * decay) * objective.params[i] + move.step[i]).astype(a.dtype)
+        i: (left[i] * objective.params[i] + move.step[i]).astype(a.dtype)
         for i, a in move.params.items()
-        if i not in objective.spared
+        if i not in objective.groups.without_decay
     }
     return move._replace(params=move.params | shrunk, numbers=[*move.numbers, decay])
 

@@ -1,7 +1,7 @@
 """K-FAC as an optax transformation."""
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -10,11 +10,11 @@ import optax
 from kfac_tags._base.errors import check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.options import LossFunction
-from kfac_tags.optim.orthogonal.update import DAMPING
+from kfac_tags.optim.orthogonal.defaults import DAMPING
 from kfac_tags.optim.preconditioner import Preconditioner
 from kfac_tags.optim.recipes import LAYERS_DECAY, Recipe
 from kfac_tags.optim.schedules import Setting, check_setting
-from kfac_tags.optim.wrappers import has_masked
+from kfac_tags.optim.subtrees import has_masked
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
 # that ran `init` has compiled.
@@ -26,6 +26,13 @@ class _Default(float):
 
 
 _RULES_OWN = _Default(LAYERS_DECAY)
+
+
+class EmptyWithoutExampleParams(NamedTuple):
+    """The state inside a mask, until the first update shows the shapes of the whole model.
+
+    A wrapper that cannot let a state grow, such as `MultiSteps`, shows this name in its error.
+    """
 
 
 def scale_by_kfac(
@@ -40,6 +47,7 @@ def scale_by_kfac(
     inverse_period: int | None = None,
     decay: float = _RULES_OWN,
     factors: str | None = None,
+    example_params: chex.ArrayTree | None = None,
     **options: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies updates by the inverse of the damped K-FAC matrix of `loss`.
@@ -51,17 +59,20 @@ def scale_by_kfac(
 
     With another `rule` it becomes that rule's direction in `Optimizer`, momentum included.
 
-    Like optax's `scale_by_*`, it keeps the sign. Frozen parameters get zero updates. So do all if
-    the updates or the new factors are not finite, and the state then stays as it was.
+    Like optax's `scale_by_*`, it keeps the sign. Frozen parameters get zero updates. If the updates
+    or the new factors are not finite, it returns NaN and keeps its state.
 
-    Inside `masked` or `multi_transform`, the other parameters count as frozen. Inside `MultiSteps`,
-    every mini-batch adds to the factors.
+    Inside `masked` or `multi_transform`, `update` needs the whole model as `all_params=`, and the
+    other parameters count as frozen. Inside `MultiSteps`, the layers' factors are those of the last
+    mini-batch.
 
     Args:
         loss, rule, curvature_period, inverse_period, decay, factors, **options: as in `Optimizer`.
         example_batch: gives the shapes of a batch.
         damping: a number or an optax schedule. Only the orthogonal rule has a default.
         momentum: that of the orthogonal rule or of SPRING.
+        example_params: gives the shapes of the whole model to an `init` that is inside a mask.
+            Without it, the first update makes the state there.
         key: draws the signs of the backward passes.
 
     Returns:
@@ -102,15 +113,21 @@ def scale_by_kfac(
         alike = (known for of, known in _INJECTED if of == identity)
         return next(alike, own) if arrays and not own.shapes else own
 
+    def first_state(params: Any, whole: Any) -> Any:
+        if arrays:
+            _INJECTED.appendleft((identity, own))
+        return own.init(params, whole, example_batch, arrays, key)
+
     @lenient
     def init(params: Any) -> Any:
-        if jax.tree.leaves(params):
-            state = own.init(params, example_batch, arrays, key)
-            if arrays:
-                _INJECTED.appendleft((identity, own))
-            return state
         if has_masked(params):
-            return optax.EmptyState()
+            if not jax.tree.leaves(params):
+                return optax.EmptyState()
+            if example_params is None:
+                return EmptyWithoutExampleParams()
+            return first_state(params, example_params)
+        if jax.tree.leaves(params):
+            return first_state(params, params)
         # `tree_map_params` asks which parts of a state are copies of the parameters. None is, and
         # one leaf says so of the whole where its structure is not known.
         shapes = current().shapes
@@ -122,15 +139,20 @@ def scale_by_kfac(
             raise TypeError(
                 f"`scale_by_kfac` ({here()}) needs the parameters and the batch. Call "
                 "`tx.update(grads, state, params, batch=batch)`, or with nnx "
-                "`optimizer.update(model, grads, batch=batch)`. flax's `TrainState` cannot pass a "
-                "batch on, so in place of `state.apply_gradients(grads=grads)` write:\n"
-                "  updates, new = state.tx.update(grads, state.opt_state, state.params, "
-                "batch=batch)\n"
-                "  state = state.replace(step=state.step + 1, opt_state=new, "
-                "params=optax.apply_updates(state.params, updates))"
+                "`optimizer.update(model, grads, batch=batch)`. Where a trainer passes no batch, "
+                "as flax's `TrainState` does not, use `kfac_tags.orthogonal`."
             )
         if not jax.tree.leaves(params):
             return updates, state
-        return current().update(updates, state, params, extra["batch"], arrays)
+        whole = extra.get("all_params") if has_masked(params) else params
+        if whole is None or has_masked(whole):
+            raise TypeError(
+                f"`scale_by_kfac` ({here()}) is inside a mask, and the loss needs the parameters "
+                "that this hides. Call `tx.update(grads, state, params, batch=batch, "
+                "all_params=params)`."
+            )
+        if isinstance(state, EmptyWithoutExampleParams):
+            state = first_state(params, whole)
+        return current().update(updates, state, params, whole, extra["batch"], arrays)
 
     return optax.GradientTransformationExtraArgs(init, update)

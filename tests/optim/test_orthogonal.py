@@ -280,7 +280,7 @@ def test_decoupled_decay_of_the_natural_rule_bypasses_the_momentum():
         ({"rule": "muon"}, "'natural', 'orthogonal'"),
         ({"total_steps": 0}, "whole number"),
         ({"total_steps": 9, "norm_constraint": 1.0}, "Leave it out"),
-        ({"total_steps": 9, "learning_rate": optax.constant_schedule(0.1)}, "Pass a number"),
+        ({"total_steps": 9, "weight_decay": 0.1, "decoupled_decay": 0.1}, "one weight decay"),
         ({"total_steps": 9, "rule": "natural"}, "Pass a number"),
         ({"factors": "layers"}, "orthogonal rule"),
         ({"total_steps": 9, "factors": "kfac"}, "'gradient', 'layers'"),

@@ -47,8 +47,9 @@ def last_layer(params, batch, damping=0.1):
 
 
 def update(tx, params, batch, state=None, jit=False):
-    step = lambda state, p, b: tx.update(jax.grad(loss)(p, b), state, p, batch=b)
-    return (jax.jit(step) if jit else step)(state or tx.init(params), params, batch)
+    step = lambda state, p, b: tx.update(jax.grad(loss)(p, b), state, p, batch=b, all_params=p)
+    state = tx.init(params) if state is None else state
+    return (jax.jit(step) if jit else step)(state, params, batch)
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -69,10 +70,26 @@ def test_masks_nest():
     assert_close(update(tx, params, batch)[0]["w"], last_layer(params, batch))
 
 
-def test_parameters_that_cannot_be_found_give_the_remedy():
+def test_a_jit_inside_the_mask_changes_nothing():
     params, batch = problem()
-    with pytest.raises(TypeError, match=r"test_wrappers\.py:\d+.*masked.*frozen="):
-        update(optax.masked(jitted(kfac()), {"v": False, "w": True}), params, batch)
+    tx = optax.masked(jitted(kfac()), {"v": False, "w": True})
+    assert_close(update(tx, params, batch)[0]["w"], last_layer(params, batch))
+
+
+def test_a_mask_without_all_parameters_gives_the_remedy():
+    params, batch = problem()
+    tx = optax.masked(kfac(), {"v": False, "w": True})
+    with pytest.raises(TypeError, match=r"test_wrappers\.py:\d+.*all_params=params"):
+        tx.update(params, tx.init(params), params, batch=batch)
+
+
+def test_a_state_that_cannot_grow_needs_example_parameters():
+    (params, batch), mask = problem(), {"v": False, "w": True}
+    with pytest.raises((TypeError, ValueError), match="EmptyWithoutExampleParams"):
+        update(optax.apply_if_finite(optax.masked(kfac(), mask), 1), params, batch)
+    inner = kfac(example_params=jax.eval_shape(lambda: params))
+    tx = optax.apply_if_finite(optax.masked(inner, mask), 1)
+    assert_close(update(tx, params, batch)[0]["w"], last_layer(params, batch))
 
 
 def test_injected_hyperparameters_change_without_a_new_trace():
@@ -98,20 +115,14 @@ def test_injected_orthogonal_rule_equals_the_plain_one():
     assert set(found[1].hyperparams) == {"momentum", "curvature_period", "decay"}
 
 
-@pytest.mark.parametrize("rule", ["natural", "orthogonal"])
-def test_multi_steps_equals_one_step_on_all_its_batches(rule):
-    params, batch = problem(18)
-    settings = {"rule": rule, "curvature_period": 1, "inverse_period": 1}
-    whole, tx = kfac(**settings), optax.MultiSteps(optax.chain(kfac(**settings)), 3)
-    step = jax.jit(lambda state, p, b: update(tx, p, b, state))
-    state, reference = tx.init(params), None
-    for shift in (0, 1):
-        shifted = batch[0] + shift, batch[1]
-        for i in range(3):
-            updates, state = step(state, params, tuple(a[6 * i : 6 * i + 6] for a in shifted))
-        expected, reference = update(whole, params, shifted, reference)
-        # `MultiSteps` adds up gradients in float32.
-        assert_close(updates, expected, 1e-5)
+def test_multi_steps_takes_the_layers_factors_from_the_last_mini_batch():
+    params, batch = problem(12)
+    tx, state = optax.MultiSteps(kfac(), 2), None
+    for i in range(2):
+        updates, state = update(tx, params, tuple(a[6 * i : 6 * i + 6] for a in batch), state)
+    expected = solved(jnp.tanh(batch[0][6:] @ params["v"]), jax.grad(loss)(params, batch)["w"])
+    # `MultiSteps` adds up gradients in float32.
+    assert_close(updates["w"], expected, 1e-5)
 
 
 def test_multi_steps_takes_the_gradients_factors_from_the_whole_step():
@@ -123,20 +134,14 @@ def test_multi_steps_takes_the_gradients_factors_from_the_whole_step():
     assert_close((updates, state.inner_opt_state), update(make(), params, batch), 1e-5)
 
 
-def test_multi_steps_leaves_the_given_state_as_it_is():
+@pytest.mark.parametrize("rule", ["natural", "orthogonal", "spring"])
+def test_a_gradient_that_is_not_finite_gives_nan_and_leaves_the_state(rule):
     params, batch = problem()
-    tx = optax.MultiSteps(optax.masked(kfac(), {"v": False, "w": True}), 2)
-    first = tx.init(params)
-    second = update(tx, params, batch, first)[1]
-    inputs = [s.inner_opt_state.inner_state.sums.blocks["params['w']"][0] for s in (first, second)]
-    assert [sums.rows.item() for sums in inputs] == [0, 6]
-
-
-@pytest.mark.parametrize("wrap", [jitted, lambda tx: optax.apply_if_finite(tx, 1)])
-def test_wrapper_that_hides_multi_steps_is_reported(wrap):
-    tx = optax.MultiSteps(wrap(kfac()), 2)
-    with pytest.warns(kt.FallbackWarning, match="only from the last mini-batch"):
-        jax.eval_shape(lambda p, b: update(tx, p, b), *problem())
+    tx = kfac(rule=rule)
+    state = update(tx, params, batch)[1]
+    updates, kept = update(tx, params, (batch[0].at[0, 0].set(jnp.nan), batch[1]), state)
+    assert all(np.isnan(a).all() for a in updates.values())
+    assert_close(kept, state, 0)
 
 
 def test_tree_map_params_finds_no_copy_of_the_parameters():
@@ -166,12 +171,8 @@ def test_nnx_optimizer():
     assert optimizer.opt_state[0].steps[...] == 1
 
 
-def test_train_state_error_gives_lines_that_run():
-    params, batch = problem()
+def test_train_state_is_pointed_to_the_transformation_that_needs_no_batch():
+    params, _ = problem()
     state = TrainState.create(apply_fn=None, params=params, tx=kfac())
-    names = {"state": state, "grads": jax.grad(loss)(params, batch), "batch": batch, "optax": optax}
-    with pytest.raises(TypeError, match=r"test_wrappers\.py:\d+.*TrainState") as error:
-        state.apply_gradients(grads=names["grads"])
-    for line in str(error.value).splitlines()[1:]:
-        exec(line.strip(), names)
-    assert_close(names["state"].params["w"] - params["w"], last_layer(params, batch))
+    with pytest.raises(TypeError, match=r"test_wrappers\.py:\d+.*kfac_tags\.orthogonal"):
+        state.apply_gradients(grads=params)

@@ -27,6 +27,7 @@ class Roles(NamedTuple):
     layout: Layout  # the hidden blocks, and as diagonals the leaves that they do not fill
     of_blocks: Mapping[Block, float]  # the root mean square of a step at a rate of 1
     of_leaves: Mapping[int, float]  # Adam's rate, as a multiple of the rate
+    unused: frozenset[int]  # the trained leaves that the traced function does not read
 
     @property
     def hidden(self) -> Layout:
@@ -46,7 +47,9 @@ def assign_roles(match: Match, layout: Layout) -> Roles:
         # A table of positions is an embedding, also where it is added whole and not indexed.
         if use.name == "shift" and sum(n > 1 for n in use.view.inner) > 1:
             of_leaves |= dict.fromkeys(use.source.leaves, 1.0)
-    for leaf in (*match.refused, *match.generic):
+    used = {leaf for layer in (*match.matrices, *match.elementwise) for leaf in layer.source.leaves}
+    unused = frozenset(layout.trained.difference(used, match.refused, match.generic))
+    for leaf in (*match.refused, *match.generic, *unused):
         of_leaves[leaf] = min(math.prod(layout.shapes[leaf][:-1]) ** -0.5, VECTOR_SIZE)
     for matrix, block in zip(match.matrices, layout.blocks):
         if matrix in heads or any(use.one_hot for use in matrix.uses):
@@ -60,7 +63,7 @@ def assign_roles(match: Match, layout: Layout) -> Roles:
             covered.update(matrix.covers)
     rest = {i: size for i, size in of_leaves.items() if covered[i] < math.prod(layout.shapes[i])}
     hidden = dataclasses.replace(layout, blocks=tuple(of_blocks), diagonals=tuple(rest))
-    return Roles(hidden, types.MappingProxyType(of_blocks), types.MappingProxyType(rest))
+    return Roles(hidden, types.MappingProxyType(of_blocks), types.MappingProxyType(rest), unused)
 
 
 def _lightened(block: Block) -> Block:

@@ -32,7 +32,6 @@ from kfac_tags.optim.orthogonal.roles import Roles
 from kfac_tags.optim.orthogonal.whitening import Pairs
 from kfac_tags.optim.schedules import Due, Setting, is_due, value_at, when
 
-MOMENTUM, DAMPING = 0.85, 0.01
 ADAM_DECAY, ADAM_EPSILON = 0.95, 1e-8
 DECAY, ROOT_PERIOD = 0.95, 32
 
@@ -48,6 +47,9 @@ class OrthogonalState(NamedTuple):
     second_moments: dict[str, Array]  # for the leaves that take Adam's step
 
 
+MOMENTS = ("first_moments",)  # the fields that hold an array for every trained leaf
+
+
 def roots_due(count: Array, period: int | None) -> Due:
     """Whether step `count` renews the roots. By default, that is more often at the start."""
     if period is not None:
@@ -61,8 +63,8 @@ class OrthogonalUpdate:
     """Turns gradients into directions, which keep their sign, for a rate of 1."""
 
     roles: Roles
-    momentum: Setting = MOMENTUM
-    damping: Setting = DAMPING
+    momentum: Setting
+    damping: Setting
     decay: float = DECAY
     curvature_period: int = 1
     inverse_period: int | None = None

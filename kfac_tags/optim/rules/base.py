@@ -107,8 +107,8 @@ class Rule(abc.ABC, Generic[State]):
         """The state before the first step."""
 
     @abc.abstractmethod
-    def due(self, count: Array, early: Due = False) -> RefreshDue:
-        """What step `count` refreshes. `early` cuts the inverses' default period short."""
+    def due(self, state: State, early: Due = False) -> RefreshDue:
+        """What the next step refreshes. `early` cuts the inverses' default period short."""
 
     @abc.abstractmethod
     def request(self, state: State, batch: SplitBatch, due: RefreshDue) -> Request:

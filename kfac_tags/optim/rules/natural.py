@@ -42,7 +42,9 @@ class Natural(Rule[PreconditionerState]):
         seed = jax.random.bits(key, (2,), jnp.uint32)
         return PreconditionerState(jnp.zeros((), jnp.int32), seed, sums, inverse)
 
-    def due(self, count: Array, early: Due = False) -> RefreshDue:
+    def due(self, state: PreconditionerState, early: Due = False) -> RefreshDue:
+        # A state that `adopt` has left without factors is refreshed as at the first step.
+        count = jnp.where(state.sums.weight == 0, 0, state.steps)
         factors = is_due(count, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
         inverses = is_due(count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
         return RefreshDue(factors, inverses | early if self.inverse_period is None else inverses)

@@ -12,7 +12,7 @@ from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure, measure_gradient
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.optim.observation import Observation, Request
-from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
 from kfac_tags.optim.orthogonal.update import OrthogonalState, OrthogonalUpdate
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
 from kfac_tags.optim.schedules import Due, Setting, is_due
@@ -46,10 +46,13 @@ class Orthogonal(Rule[OrthogonalState]):
         default = LAYERS_PERIOD if self.reads_layers else 1
         return default if self.curvature_period is None else self.curvature_period
 
-    def _update(self, analysis: Analysis) -> OrthogonalUpdate:
-        roles = assign_roles(analysis.match, analysis.layout)
+    def updater(self, roles: Roles) -> OrthogonalUpdate:
+        """What turns gradients into directions for parameters with these `roles`."""
         periods = self._period, self.inverse_period
         return OrthogonalUpdate(roles, self.momentum, self.damping, self.decay, *periods)
+
+    def _update(self, analysis: Analysis) -> OrthogonalUpdate:
+        return self.updater(assign_roles(analysis.match, analysis.layout))
 
     def measured(self, analysis: Analysis) -> Layout:
         return self._update(analysis).roles.hidden
@@ -57,8 +60,8 @@ class Orthogonal(Rule[OrthogonalState]):
     def init(self, analysis: Analysis, key: Array) -> OrthogonalState:
         return self._update(analysis).init(key)
 
-    def due(self, count: Array, early: Due = False) -> RefreshDue:
-        return RefreshDue(self.reads_layers and is_due(count, self._period, 1))
+    def due(self, state: OrthogonalState, early: Due = False) -> RefreshDue:
+        return RefreshDue(self.reads_layers and is_due(state.steps, self._period, 1))
 
     def request(self, state: OrthogonalState, batch: SplitBatch, due: RefreshDue) -> Request:
         def of_part(forward: Forward, key: Array) -> Measurement:

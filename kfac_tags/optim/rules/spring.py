@@ -68,7 +68,7 @@ class Spring(Rule[SpringState]):
         sums = statistics.empty_state(self.measured(analysis))
         return SpringState(jnp.zeros((), jnp.int32), sums, layout.named(zeros))
 
-    def due(self, count: Array, early: Due = False) -> RefreshDue:
+    def due(self, state: SpringState, early: Due = False) -> RefreshDue:
         return RefreshDue()
 
     def request(self, state: SpringState, batch: SplitBatch, due: RefreshDue) -> Request:

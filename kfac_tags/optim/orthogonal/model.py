@@ -1,0 +1,126 @@
+"""What `kt.orthogonal` knows of the user's function: the matrix and the role of each weight."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kfac_tags._base import paths
+from kfac_tags._base.errors import FallbackWarning, describe, warn
+from kfac_tags._base.meshes import without_shardings
+from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
+from kfac_tags.optim.rules.base import Rule
+from kfac_tags.tags.losses import squared_error
+from kfac_tags.tracer.arguments import Arguments
+from kfac_tags.tracer.explicit import ShardedLoss
+from kfac_tags.tracer.tracing import signature, trace
+
+
+@dataclasses.dataclass
+class Findings:
+    """The results of analysing one function. They hold no reference to it.
+
+    Attributes:
+        roles: for each set of trained leaves that was asked for.
+        states: the shapes of the states that `init` has made, by their trained leaves.
+        compiled: the jitted updates, by all that is compiled into them.
+    """
+
+    roles: dict[frozenset[int], Roles] = dataclasses.field(default_factory=dict)
+    states: dict[frozenset[int], Any] = dataclasses.field(default_factory=dict)
+    compiled: dict[Hashable, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+
+
+# `inject_hyperparams` makes the transformation anew for each update, which finds its work here.
+_FINDINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Findings]] = weakref.WeakKeyDictionary()
+
+
+class Model:
+    """A loss or a model, with the shapes of its arguments. It keeps none of their values.
+
+    Attributes:
+        params: the shapes of the parameters.
+        frozen: the leaves that the option `frozen` names.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        params: Any,
+        args: tuple[Any, ...],
+        rule: Rule,
+        options: Options,
+    ) -> None:
+        arguments = Arguments(function, options.axis_name)
+        packed = arguments.pack(params, args, {})
+        key = signature(packed)
+        self.params, self._batch = jax.tree.map(_shape, packed)
+        self.frozen = frozenset(paths.select("frozen", options.frozen, self.params))
+        diagonal = frozenset(paths.select("diagonal", options.diagonal, self.params))
+        self._rule, self._options, self._is_loss = rule, options, True
+        # Under `jit`, one trace serves the analyses of all sets of trained leaves.
+        self._loss = ShardedLoss(jax.jit(self._as_loss(arguments.loss)))
+        self._loss.expect(self.params, self._batch)
+        known: dict[Hashable, Findings] = {}
+        with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
+            known = _FINDINGS.setdefault(function, known)
+        key = key, dataclasses.replace(options, frozen=(), diagonal=diagonal)
+        if key not in known:
+            trace(self._loss, without_shardings((self.params, self._batch)), options.axis_name)
+        self.findings = known.setdefault(key, Findings())
+
+    def _as_loss(self, function: LossFunction) -> LossFunction:
+        """`function` if it returns a scalar. A model gets a loss on each of its outputs."""
+
+        @functools.wraps(function)
+        def loss(params: Any, batch: Any) -> Any:
+            result = function(params, batch)
+            outputs = jax.tree.leaves(result[0] if self._options.has_aux else result)
+            real = [a for a in outputs if isinstance(a, jax.Array) and _is_real(a)]
+            self._is_loss = len(real) == 1 and not real[0].ndim
+            if self._is_loss:
+                return real[0]
+            return sum((squared_error(a, 0.0).sum() for a in real), jnp.zeros(()))
+
+        return loss
+
+    def roles(self, trained: frozenset[int]) -> Roles:
+        """The roles of the `trained` leaves, if all others are frozen."""
+        if trained not in self.findings.roles:
+            frozen = paths.others(trained, self.params)
+            options = dataclasses.replace(self._options, frozen=frozen, has_aux=False)
+            analysis = self._rule.analyser(self._loss, options)(self.params, self._batch)
+            roles = assign_roles(analysis.match, analysis.layout)
+            if not self._is_loss:
+                self._report_unused(roles)
+            self.findings.roles[trained] = roles
+        return self.findings.roles[trained]
+
+    def _report_unused(self, roles: Roles) -> None:
+        """The loss may use a matrix that the model does not, and its role is then unknown."""
+        layout = roles.layout
+        if names := [layout.names[i] for i in roles.unused if len(layout.shapes[i]) > 1]:
+            warn(
+                FallbackWarning(
+                    f"{describe(self._loss)} does not use {', '.join(names)}, which will take "
+                    "Adam's step. Pass a function that uses all matrices, or name these in "
+                    "`frozen=` or `diagonal=`."
+                )
+            )
+
+
+def _is_real(a: Any) -> bool:
+    return jnp.issubdtype(a.dtype, jnp.floating)
+
+
+def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
+    """The type of `leaf`. It names a sharding only on explicit axes, which a loss can see."""
+    aval = jax.typeof(leaf)
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

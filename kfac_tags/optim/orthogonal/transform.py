@@ -1,0 +1,227 @@
+"""The orthogonal rule as a plain optax transformation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kfac_tags._base import devices, meshes, paths, propagation
+from kfac_tags._base.errors import here
+from kfac_tags._base.flags import lenient
+from kfac_tags.blocks import statistics
+from kfac_tags.blocks.formats import FormatGuard
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.blocks.placement import made_beside
+from kfac_tags.estimation.options import Options
+from kfac_tags.optim import subtrees
+from kfac_tags.optim.controls import Controls, Groups, Multipliers
+from kfac_tags.optim.orthogonal.model import Model
+from kfac_tags.optim.orthogonal.pace import Pace
+from kfac_tags.optim.orthogonal.roles import Roles
+from kfac_tags.optim.orthogonal.update import MOMENTS, OrthogonalState
+from kfac_tags.optim.recipes import Recipe
+from kfac_tags.optim.schedules import Setting, check_setting
+
+_OPTIONS = (
+    "has_aux",
+    "frozen",
+    "diagonal",
+    "strict",
+    "max_factor_size",
+    "wide_factors",
+    "axis_name",
+)
+
+
+@lenient
+def orthogonal(
+    function: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    total_steps: int | None = None,
+    learning_rate: Setting | None = None,
+    momentum: Setting | None = None,
+    damping: Setting | None = None,
+    weight_decay: Setting | None = None,
+    decoupled_decay: Setting | None = None,
+    no_decay: paths.Paths = (),
+    rate_multipliers: Multipliers | None = None,
+    curvature_period: int | None = None,
+    inverse_period: int | None = None,
+    decay: float | None = None,
+    **options: Any,
+) -> optax.GradientTransformation:
+    """An optimizer to use in place of `optax.adamw`, with its own learning rate and weight decay.
+
+    It traces `function` once, and so knows which weights are hidden matrices. For each of those,
+    with its momentum `X` and the inverse fourth roots `L` and `R` of the running sums of `G Gᵀ` and
+    `Gᵀ G` over its gradients `G`:
+
+        Z = L msign(L X R) R,    update = -learning_rate · (size · Z / rms(Z) + weight_decay · W)
+
+    Embeddings, output layers and vectors take Adam's step. The updates are those of
+    `Optimizer(total_steps=)`. If the gradient is not finite, they are NaN and the state stays.
+
+    Args:
+        function: the loss or only the model, as `function(params, *args)`.
+        params, *args: its arguments, which only give shapes and may be `jax.ShapeDtypeStruct`s.
+            `init` takes `params` or any part of them, and the rest count as frozen.
+        total_steps: the number of updates in the run, which sets all other defaults.
+        learning_rate: the peak of the built-in schedule, or a schedule of your own. Its usual
+            values are 30 to 100 times AdamW's.
+        momentum, damping, weight_decay, decoupled_decay, no_decay, rate_multipliers,
+            curvature_period, inverse_period, decay: as in `Optimizer`.
+        **options: `has_aux`, `frozen`, `diagonal`, `strict`, `max_factor_size`, `wide_factors`
+            and `axis_name`; see docs/api.md.
+
+    References:
+        Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024. Gupta et al.,
+        Shampoo: Preconditioned stochastic tensor optimization, 2018.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, kfac_tags as kt
+        >>> model = lambda p, x: jnp.tanh(x @ p["w"]) @ p["head"]
+        >>> loss = lambda p, x: ((model(p, x) - x) ** 2).mean()
+        >>> params, x = {"w": jnp.eye(2), "head": jnp.zeros((2, 2))}, jnp.eye(2)
+        >>> tx = kt.orthogonal(model, params, x, total_steps=100)
+        >>> state = tx.init(params)
+        >>> for _ in range(100):
+        ...     updates, state = tx.update(jax.grad(loss)(params, x), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(f"{loss(params, x):.2f}")
+        0.00
+    """
+    # `inject_hyperparams` passes all arguments by their names.
+    args, options = options.pop("args", args), options.pop("options", {}) | options
+    if unknown := set(options) - set(_OPTIONS):
+        raise TypeError(
+            f"`orthogonal` ({here()}) takes no keyword {unknown.pop()!r}. Beside those in its "
+            f"signature, it takes {', '.join(_OPTIONS)}. Bind the function's own keywords with "
+            "`functools.partial`."
+        )
+    pace = Pace(total_steps, learning_rate, weight_decay, decoupled_decay)
+    pace.check()
+    check_setting("momentum", momentum, below=1)
+    check_setting("damping", damping)
+    periods = curvature_period, inverse_period
+    recipe = Recipe("orthogonal", damping, momentum, *periods, decay, "gradient", total_steps)
+    controls, chosen = Controls(no_decay, rate_multipliers), Options.of(options)
+    model = Model(function, params, args, recipe.make_rule({}), chosen)
+    made = _Transformation(model, (recipe, pace, controls.groups(model.params)), chosen.axis_name)
+    return optax.GradientTransformation(made.init, made.update)
+
+
+class _Transformation:
+    """Translates between optax's trees and the numbered leaves of a layout.
+
+    Its state is the rule's, with the moments in trees like the parameters. flax and
+    `optax.tree_map_params` then shard those as they shard Adam's.
+    """
+
+    def __init__(
+        self, model: Model, settings: tuple[Recipe, Pace, Groups], axis_name: devices.AxisName
+    ) -> None:
+        self._model, self._settings, self._axis_name = model, settings, axis_name
+        self._guard = FormatGuard()
+
+    def _trained(self, params: Any) -> tuple[list[int | None], frozenset[int]]:
+        """The number of each leaf of `params`, and the numbers of those that are trained."""
+        numbers, shapes = subtrees.locate(params, self._model.params), jax.tree.leaves(params)
+        real = (i for i, a in zip(numbers, shapes) if i is not None and subtrees.is_real(a))
+        sizes = [a.size for a in jax.tree.leaves(self._model.params)]
+        return numbers, frozenset(i for i in real if sizes[i]) - self._model.frozen
+
+    @lenient
+    def init(self, params: Any) -> OrthogonalState:
+        numbers, trained = self._trained(params)
+        states = self._model.findings.states
+        if not trained:
+            # Either a mask hides all leaves, or `tree_map_params` asks where they go in a state.
+            # One leaf stands for each other field, if the structure of that is not known.
+            blank = OrthogonalState._make(jnp.zeros(()) for _ in OrthogonalState._fields)
+            is_asked = not numbers and not subtrees.has_masked(params)
+            known = next(iter(states.values())) if is_asked and len(states) == 1 else blank
+            nothing = jax.tree.map(lambda _: optax.MaskedNode(), params)
+            return known._replace(**dict.fromkeys(MOMENTS, nothing))
+        roles, (leaves, tree) = self._model.roles(trained), jax.tree.flatten(params)
+        own, names = dict(zip(numbers, leaves)), roles.layout.names
+        make = functools.partial(_updater(self._settings[0], roles).init, jax.random.key(0))
+        state = made_beside([own.get(i, 0) for i in range(len(names))], roles.layout, make)
+        states[trained] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), state)
+
+        def as_tree(moments: dict[str, Array]) -> Any:
+            found = roles.layout.numbered(moments)
+            return tree.unflatten(found[i] if i in trained else optax.MaskedNode() for i in numbers)
+
+        return state._replace(**{name: as_tree(getattr(state, name)) for name in MOMENTS})
+
+    @lenient
+    def update(self, updates: Any, state: Any, params: Any = None) -> tuple[Any, OrthogonalState]:
+        if params is None:
+            raise TypeError(
+                f"`orthogonal` ({here()}) needs the parameters, as `optax.adamw` does. Call "
+                "`tx.update(grads, state, params)`."
+            )
+        numbers, trained = self._trained(params)
+        if not trained:
+            return subtrees.updates_like(params, updates, numbers, {}), state
+        leaves, tree = jax.tree.flatten(params)
+        roles, given = self._model.roles(trained), dict(zip(numbers, tree.flatten_up_to(updates)))
+        statistics.check_state(getattr(state, "sums", state), roles.hidden)
+        self._guard.check(state.sums)
+        order = [i for i in numbers if i is not None and i in trained]
+        names = [roles.layout.names[i] for i in order]
+        flat = {name: jax.tree.flatten(getattr(state, name)) for name in MOMENTS}
+        named = state._replace(**{k: dict(zip(names, arrays)) for k, (arrays, _) in flat.items()})
+        own = {i: a for i, a in zip(numbers, leaves) if i is not None and i in trained}
+        grads = {i: jnp.zeros_like(own[i]) if given[i] is None else given[i] for i in own}
+
+        steps, new = self._compiled(trained, roles)(own, named, grads)
+        self._guard.trust(new.sums)
+        trees = {k: of.unflatten(map(getattr(new, k).get, names)) for k, (_, of) in flat.items()}
+        return subtrees.updates_like(params, updates, numbers, steps), new._replace(**trees)
+
+    def _compiled(self, trained: frozenset[int], roles: Roles) -> Callable[..., Any]:
+        """`_update`, compiled once for all values of the settings that are arrays."""
+        leaves, tree = jax.tree.flatten(self._settings)
+        arrays = {i: a for i, a in enumerate(leaves) if hasattr(a, "shape")}
+        fixed = tuple(None if i in arrays else a for i, a in enumerate(leaves))
+        known, axis_name = self._model.findings.compiled, self._axis_name
+
+        def update(arrays: dict[int, Array], *operands: Any) -> Any:
+            settings = tree.unflatten(arrays.get(*leaf) for leaf in enumerate(fixed))
+            bound = functools.partial(_update, roles, *settings, axis_name)
+            return meshes.automatic(bound, 2)(*operands)[:2]
+
+        return functools.partial(known.setdefault((trained, tree, fixed), jax.jit(update)), arrays)
+
+
+def _updater(recipe: Recipe, roles: Roles) -> Any:
+    return recipe.make_rule({}).updater(roles)  # type: ignore[attr-defined]
+
+
+def _update(
+    roles: Roles,
+    recipe: Recipe,
+    pace: Pace,
+    groups: Groups,
+    axis_name: devices.AxisName,
+    params: Leaves,
+    state: OrthogonalState,
+    grads: Leaves,
+) -> tuple[Leaves, OrthogonalState, None]:
+    updater, sharing = _updater(recipe, roles), devices.Devices.of(axis_name, params, ())
+    statistics.check_shapes(state, jax.eval_shape(updater.init, jax.random.key(0)))
+    devices.check_shared("The gradient", grads, sharing.axes)
+
+    def placed(leaves: Leaves) -> Leaves:
+        return leaves if sharing.mesh is None else propagation.sharded_like(leaves, params)
+
+    direction, new = updater.update(placed(grads), state, sharing)
+    steps, taken = pace.steps(roles, groups, placed(direction), params, state.steps), new.steps
+    steps = {i: jnp.where(taken > state.steps, a, jnp.nan) for i, a in steps.items()}
+    return {i: a.astype(grads[i].dtype) for i, a in steps.items()}, new, None
