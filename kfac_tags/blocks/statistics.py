@@ -158,5 +158,5 @@ def _refuse(found: str | None) -> None:
     if found:
         raise ValueError(
             f"The state at {here()} belongs to another model or other options: {found}. "
-            "Make a new state with `init`."
+            "Make a new state with `init`. `adopt(old, new)` carries over what fits."
         )

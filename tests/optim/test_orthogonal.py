@@ -13,81 +13,32 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.estimation.analysis import analyse
-from kfac_tags.estimation.options import Options
 from kfac_tags.kernels import polar
-from kfac_tags.optim.orthogonal.roles import assign_roles
-from kfac_tags.optim.orthogonal.update import OrthogonalUpdate
 from tests import models
 from tests.checkpointed import restore, save
+from tests.optim import formula
+from tests.optim.formula import DECAY, RATE, SETTINGS, loss, msign, network, problem
 from tests.reference import assert_close, draw, normal
 
 KEY = jax.random.key(0)
-RATE, BETA, RHO, DECAY = 0.05, 0.8, 0.02, 0.1
-SETTINGS = {"momentum": BETA, "damping": RHO, "curvature_period": 2, "inverse_period": 3}
-
-
-def network(p, x, taps=(0, 0)):
-    first = jnp.tanh(x @ p["w"] + p["b"] + taps[0]) * p["scale"]
-    second = jnp.tanh(first @ p["v"] + taps[1])
-    return first, second @ p["head"]
-
-
-def loss(p, x):
-    return kt.squared_error(network(p, x)[1], x[:, :2]).mean()
-
-
-def problem():
-    return draw(w=(3, 5), b=(5,), scale=(5,), v=(5, 4), head=(4, 2)), normal(5, 16, 3)
-
-
-def msign(matrix):
-    u, s, vt = np.linalg.svd(matrix, full_matrices=False)
-    s /= np.linalg.norm(s)
-    for _ in range(5):
-        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
-    return (u * s) @ vt
-
-
-def root(factor):
-    values, vectors = np.linalg.eigh(factor)
-    return (vectors * (values / values.mean() + RHO) ** -0.25) @ vectors.T
 
 
 @functools.cache
 def textbook(source="gradient"):
     """The parameters after all batches of `problem`."""
     with jax.enable_x64():
-        p, xs = jax.tree.map(np.array, problem())
+        (p, xs), tx = problem(), formula.textbook()
         plain = lambda p, taps, x: jnp.mean((network(p, x, taps)[1] - x[:, :2]) ** 2)
-        gradient = jax.jit(jax.grad(plain, (0, 1)))
-        mean, square, factors = dict.fromkeys(p, 0), dict.fromkeys(p, 0), [0] * 4
-        for t, x in enumerate(xs):
-            g, cotangents = jax.device_get(gradient(p, (np.zeros((16, 5)), np.zeros((16, 4))), x))
-            rows = [np.c_[x, np.ones(16)], cotangents[0], np.array(network(p, x)[0]), cotangents[1]]
-            if source == "gradient":
-                blocks = [a / np.linalg.norm(a) for a in (np.vstack([g["w"], g["b"]]), g["v"])]
-                rows = [side for a in blocks for side in (a.T, a)]
-            if t % 2 == 0:
-                decay = {"gradient": 0.95, "layers": 0.8}[source]
-                factors = [decay * old + a.T @ a for old, a in zip(factors, rows)]
-            if t % 3 == 0:
-                roots = list(map(root, factors))
-            mean = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in p}
-            square = {k: 0.95 * square[k] + 0.05 * g[k] ** 2 for k in p}
-            ahead = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in p}
 
-            def unit(x, left, right, fan_in):
-                z = left @ msign(left @ x @ right) @ right
-                return z / np.sqrt(np.mean(z**2) * fan_in)
+        @jax.jit
+        def step(p, state, x):
+            g, cotangents = jax.grad(plain, (0, 1))(p, (np.zeros((16, 5)), np.zeros((16, 4))), x)
+            inputs = jnp.c_[x, jnp.ones(16)], network(p, x)[0]
+            rows = dict(zip("wv", zip(inputs, cotangents))) if source == "layers" else None
+            updates, state = tx.update(g, state, p, rows)
+            return optax.apply_updates(p, updates), state, None
 
-            joint = unit(np.vstack([ahead["w"], ahead["b"]]), *roots[:2], 3)
-            step = {"w": joint[:3], "b": joint[3], "v": unit(ahead["v"], *roots[2:], 5)}
-            for k, size in (("scale", 0.3), ("head", 4**-0.5)):
-                spread = np.sqrt(square[k] / (1 - 0.95 ** (t + 1))) + 1e-8
-                step[k] = size * mean[k] / (1 - BETA ** (t + 1)) / spread
-            p = {k: p[k] - RATE * (step[k] + DECAY * p[k]) for k in p}
-        return p
+        return run(step, p, tx.init(p), xs)[0]
 
 
 def optimizer(**options):
@@ -116,20 +67,6 @@ def test_steps_follow_the_formula(source, options):
     (params, xs), opt = problem(), optimizer(**options)
     found = run(opt.step, params, opt.init(params, xs[0], key=KEY), xs)[0]
     assert_close(found, textbook(source), 1e-7)
-
-
-@pytest.mark.usefixtures("x64")
-def test_the_update_needs_only_a_layout_and_gradients():
-    params, xs = problem()
-    analysis = analyse(loss, params, xs[0], Options())
-    rule = OrthogonalUpdate(assign_roles(analysis.match, analysis.layout), **SETTINGS)
-    state, update = rule.init(KEY), jax.jit(rule.update)
-    leaves, tree = jax.tree.flatten(params)
-    for x in xs:
-        gradient = jax.tree.leaves(jax.grad(loss)(tree.unflatten(leaves), x))
-        direction, state = update(dict(enumerate(gradient)), state)
-        leaves = [a - RATE * (direction[i] + DECAY * a) for i, a in enumerate(leaves)]
-    assert_close(tree.unflatten(leaves), textbook(), 1e-7)
 
 
 def test_a_root_that_is_not_finite_leaves_the_last_one_in_place():
@@ -206,7 +143,7 @@ def test_each_platforms_sign_equals_that_from_the_svd(platform, tolerance, shape
     full = np.array(normal(*shape))
     stack = np.stack([full, 1e12 * full, 1e-12 * full, 0 * full, np.outer(full[:, 0], full[0])])
     found = jax.jit(lambda a: polar.evaluate(lambda sign, a: sign(a), a))(np.float32(stack))
-    assert_close(found[:4], np.stack([msign(np.float64(full))] * 3 + [0 * full]), tolerance)
+    assert_close(found[:4], np.stack([msign(full)] * 3 + [0 * full]), tolerance)
     # Rounding is all that a matrix of rank one has in its other directions.
     assert np.linalg.norm(found[4], 2) < 1.3
 

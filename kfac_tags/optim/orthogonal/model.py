@@ -28,7 +28,7 @@ class Findings:
 
     Attributes:
         roles: for each set of trained leaves that was asked for.
-        states: the shapes of the states that `init` has made, by their trained leaves.
+        states: the structures of the states that `init` has made, by their trained leaves.
         compiled: the jitted updates, by all that is compiled into them.
     """
 
@@ -83,10 +83,15 @@ class Model:
             result = function(params, batch)
             outputs = jax.tree.leaves(result[0] if self._options.has_aux else result)
             real = [a for a in outputs if isinstance(a, jax.Array) and _is_real(a)]
+            if not real:
+                raise TypeError(
+                    f"{describe(function)} returns no floating-point array. Pass the loss, or the "
+                    "model up to its logits."
+                )
             self._is_loss = len(real) == 1 and not real[0].ndim
             if self._is_loss:
                 return real[0]
-            return sum((squared_error(a, 0.0).sum() for a in real), jnp.zeros(()))
+            return sum(squared_error(a, 0.0).sum() for a in real)
 
         return loss
 

@@ -139,6 +139,11 @@ class _Transformation:
     def init(self, params: Any) -> OrthogonalState:
         numbers, trained = self._trained(params)
         states = self._model.findings.states
+        if numbers and not trained and not subtrees.has_masked(params):
+            raise ValueError(
+                f"`orthogonal` ({here()}) has no parameter to train. Pass floating-point arrays to "
+                "`init`, and leave some of them unfrozen."
+            )
         if not trained:
             # Either a mask hides all leaves, or `tree_map_params` asks where they go in a state.
             # One leaf stands for each other field, if the structure of that is not known.
@@ -151,7 +156,7 @@ class _Transformation:
         own, names = dict(zip(numbers, leaves)), roles.layout.names
         make = functools.partial(_updater(self._settings[0], roles).init, jax.random.key(0))
         state = made_beside([own.get(i, 0) for i in range(len(names))], roles.layout, make)
-        states[trained] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), state)
+        states[trained] = jax.tree.map(lambda _: 0, state)
 
         def as_tree(moments: dict[str, Array]) -> Any:
             found = roles.layout.numbered(moments)
@@ -173,11 +178,11 @@ class _Transformation:
         roles, given = self._model.roles(trained), dict(zip(numbers, tree.flatten_up_to(updates)))
         statistics.check_state(getattr(state, "sums", state), roles.hidden)
         self._guard.check(state.sums)
-        order = [i for i in numbers if i is not None and i in trained]
-        names = [roles.layout.names[i] for i in order]
-        flat = {name: jax.tree.flatten(getattr(state, name)) for name in MOMENTS}
-        named = state._replace(**{k: dict(zip(names, arrays)) for k, (arrays, _) in flat.items()})
         own = {i: a for i, a in zip(numbers, leaves) if i is not None and i in trained}
+        names = [roles.layout.names[i] for i in own]
+        flat = {name: jax.tree.flatten(getattr(state, name)) for name in MOMENTS}
+        statistics.check_shapes(flat[MOMENTS[0]][0], list(own.values()))
+        named = state._replace(**{k: dict(zip(names, arrays)) for k, (arrays, _) in flat.items()})
         grads = {i: jnp.zeros_like(own[i]) if given[i] is None else given[i] for i in own}
 
         steps, new = self._compiled(trained, roles)(own, named, grads)
