@@ -23,7 +23,8 @@ def run_page(name):
 
 
 def test_readme():
-    assert run_page("README.md")["stats"].loss < 0.01
+    page = types.SimpleNamespace(**run_page("README.md"))
+    assert page.loss(page.params, page.x, page.y) < 0.01
 
 
 def test_frameworks():
@@ -44,8 +45,8 @@ def test_losses():
 def test_optax():
     names = run_page("docs/optax.md")
     loss, batch = names["loss"], names["batch"]
-    assert loss(names["state"].params, batch) < 0.9 * loss(names["params"], batch)
     assert loss(names["trained"].params, batch) < 0.01 * loss(names["params"], batch)
+    assert names["optimizer"].opt_state.steps[...] == 1
 
 
 @pytest.mark.slow
@@ -61,6 +62,10 @@ def test_recipes():
     arguments, zeros = page.task(None), jax.tree.map(np.zeros_like, page.adapters)
     before, after = (page.adapted_error(a, *arguments) for a in (zeros, page.adapters))
     assert after < 0.01 * before
+
+
+def test_tuning():
+    assert run_page("docs/tuning.md")["state"].steps == 1
 
 
 def test_wavefunctions():
