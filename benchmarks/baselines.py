@@ -15,18 +15,21 @@ SWEEPS = pathlib.Path(__file__).with_name("sweeps")
 
 class Settings(NamedTuple):
     rate: Any  # the peak of the schedule
-    momentum: Any
-    decay: Any  # decoupled, and for matrices only
+    momentum: Any = 0.9
+    decay: Any = 0.0  # decoupled, and for matrices only
+    adam_ratio: Any = 1.0  # Muon's `adam_learning_rate` over its own rate
+    preconditioning: Any = "frobenius"  # how Muon scales a matrix before its Newton-Schulz steps
 
 
-def adamw(rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
+def adamw(settings: Settings) -> optax.GradientTransformation:
     def matrices(params: Any) -> Any:
         return jax.tree.map(lambda a: a.ndim > 1, params)
 
+    rate, momentum, decay = settings[:3]
     return optax.adamw(rate, momentum, 0.99, weight_decay=decay, mask=matrices)
 
 
-def muon(rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
+def muon(settings: Settings) -> optax.GradientTransformation:
     """As its authors advise, embeddings and the head are left to Adam."""
 
     def axes(path: Any, leaf: Any) -> Any:
@@ -35,18 +38,20 @@ def muon(rate: Any, momentum: Any, decay: Any) -> optax.GradientTransformation:
         return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
 
     return optax.contrib.muon(
-        rate,
-        beta=momentum,
-        weight_decay=decay,
+        settings.rate,
+        beta=settings.momentum,
+        weight_decay=settings.decay,
+        preconditioning=settings.preconditioning,
+        adam_learning_rate=settings.adam_ratio * settings.rate,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
     )
 
 
-BASELINES: dict[str, Callable[..., optax.GradientTransformation]] = {
+BASELINES: dict[str, Callable[[Settings], optax.GradientTransformation]] = {
     "AdamW": adamw,
     "Muon": muon,
-    "SOAP": soap,
+    "SOAP": lambda settings: soap(*settings[:3]),
 }
 
 
@@ -54,7 +59,14 @@ def sweep_file(task: str, baseline: str) -> pathlib.Path:
     return SWEEPS / f"{task}-{baseline.lower()}.json"
 
 
-def tuned(task: str, baseline: str) -> Settings:
-    """The best settings in the stored sweep of `baseline` on `task`."""
-    runs = json.loads(sweep_file(task, baseline).read_text())
-    return Settings(*min(runs, key=lambda run: run[-1])[:-1])
+def stored_runs(task: str, baseline: str) -> dict[Settings, float]:
+    """The results of the sweep of `baseline` on `task`, so far."""
+    path = sweep_file(task, baseline)
+    rows = json.loads(path.read_text()) if path.exists() else []
+    return {Settings(*row[:-1]): row[-1] for row in rows}
+
+
+def tuned(task: str, baseline: str) -> optax.GradientTransformation:
+    """`baseline` with the best settings in its sweep on `task`."""
+    runs = stored_runs(task, baseline)
+    return BASELINES[baseline](min(runs, key=runs.__getitem__))

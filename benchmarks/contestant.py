@@ -42,7 +42,7 @@ def adam(work: Workload) -> Started:
 
 
 def muon(work: Workload) -> Started:
-    return _with_optax(work, baselines.muon(1e-4, 0.9, 0.0))
+    return _with_optax(work, baselines.muon(baselines.Settings(1e-4)))
 
 
 def _with_optax(work: Workload, tx: optax.GradientTransformation) -> Started:

@@ -8,7 +8,13 @@ import jax
 import numpy as np
 
 import kfac_tags as kt
+from benchmarks.baselines import Settings
 from examples import autoencoder, data, gpt2, models, race, transformer
+
+TRANSFORMERS: dict[str, dict[str, Any]] = {
+    "small": {"blocks": 2, "width": 64},
+    "tied": {"blocks": 3, "width": 96, "tied": True},
+}
 
 
 class Plan(NamedTuple):
@@ -16,7 +22,7 @@ class Plan(NamedTuple):
 
     batch: int
     steps: int
-    first_rate: float  # where its sweep starts
+    first: Settings  # where its sweep starts
 
 
 class Task(NamedTuple):
@@ -36,13 +42,16 @@ def _autoencoder() -> Task:
         lambda size, seed: (x[rows] for rows in data.shuffled(len(x), size, seed)),
         lambda params: autoencoder.error(params, x),
         "squared error per training image",
-        {"AdamW": Plan(256, 800, 4e-3)},
+        {"AdamW": Plan(256, 800, Settings(4e-3))},
     )
 
 
-def language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
+def language(init: Callable[[int], Any], baselines: dict[str, Plan], held_out: int = 256) -> Task:
     train, rest = data.text()
-    windows, loss = next(data.windows(rest, 256, transformer.LENGTH)), jax.jit(transformer.loss)
+    windows, loss = (
+        next(data.windows(rest, held_out, transformer.LENGTH)),
+        jax.jit(transformer.loss),
+    )
     return Task(
         transformer.loss,
         init,
@@ -56,15 +65,28 @@ def language(init: Callable[[int], Any], baselines: dict[str, Plan]) -> Task:
 def _transformer() -> Task:
     return language(
         models.init_transformer,
-        {"AdamW": Plan(32, 280, 4e-3), "Muon": Plan(32, 250, 1e-2), "SOAP": Plan(32, 240, 1e-2)},
+        {
+            "AdamW": Plan(32, 280, Settings(4e-3)),
+            "Muon": Plan(32, 250, Settings(1e-2)),
+            "SOAP": Plan(32, 240, Settings(1e-2)),
+        },
     )
 
 
 def _tied() -> Task:
     return language(
-        functools.partial(models.init_transformer, blocks=3, width=96, tied=True),
-        {"AdamW": Plan(32, 250, 6e-3), "Muon": Plan(32, 230, 1.6e-2), "SOAP": Plan(32, 210, 1e-2)},
+        functools.partial(models.init_transformer, **TRANSFORMERS["tied"]),
+        {
+            "AdamW": Plan(32, 250, Settings(6e-3)),
+            "Muon": Plan(32, 230, Settings(1.6e-2)),
+            "SOAP": Plan(32, 210, Settings(1e-2)),
+        },
     )
+
+
+def _against_muon(model: str, batch: int, steps: int, first: Settings) -> Task:
+    init = functools.partial(models.init_transformer, **TRANSFORMERS[model])
+    return language(init, {"Muon": Plan(batch, steps, first)}, held_out=2048)
 
 
 def _classification(model: Callable[[Any, Any], jax.Array]) -> race.Loss:
@@ -80,7 +102,7 @@ def _convnet() -> Task:
         lambda size, seed: ((x[rows], labels[rows]) for rows in data.shuffled(4000, size, seed)),
         lambda params: float(100 * (logits(params, x[4000:]).argmax(-1) != labels[4000:]).mean()),
         "held-out error, %",
-        {"AdamW": Plan(64, 200, 1e-2)},
+        {"AdamW": Plan(64, 200, Settings(1e-2))},
     )
 
 
@@ -107,7 +129,11 @@ def _resnet() -> Task:
         batches,
         lambda params: float(compiled(params, held_out)),
         "held-out loss",
-        {"AdamW": Plan(64, 1000, 1e-2), "Muon": Plan(64, 920, 1e-2), "SOAP": Plan(64, 880, 1e-2)},
+        {
+            "AdamW": Plan(64, 4000, Settings(0.016, 0.9, 0.03)),
+            "Muon": Plan(64, 3600, Settings(0.016, 0.95, 0.1)),
+            "SOAP": Plan(64, 3600, Settings(0.016, 0.9, 0.03)),
+        },
     )
 
 
@@ -131,15 +157,26 @@ def _lora() -> Task:
         lambda size, seed: ((weights, tokens) for tokens in data.windows(train, size, 64, seed)),
         lambda adapters: float(compiled(adapters, (weights, held_out))),
         "held-out loss, nats per token",
-        {"AdamW": Plan(2, 100, 4e-3)},
+        {"AdamW": Plan(2, 100, Settings(4e-3))},
     )
 
 
-TASKS = {
+TASKS: dict[str, Callable[[], Task]] = {
     "transformer": _transformer,
     "tied": _tied,
     "resnet": _resnet,
     "autoencoder": _autoencoder,
     "convnet": _convnet,
     "lora": _lora,
+}
+# Muon's batch size, steps and first settings in a short run, a run of large batches and a long run.
+LENGTHS = {
+    "short": (16, 800, Settings(0.016, 0.9, 0.1)),
+    "large": (64, 650, Settings(0.016, 0.9, 0.1)),
+    "long": (16, 5200, Settings(0.01, 0.95, 0.1)),
+}
+TASKS |= {
+    f"{model}-{length}": functools.partial(_against_muon, model, *plan)
+    for model in TRANSFORMERS
+    for length, plan in LENGTHS.items()
 }

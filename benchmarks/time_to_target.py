@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 from matplotlib.figure import Figure
 
-from benchmarks.baselines import BASELINES, tuned
+from benchmarks.baselines import tuned
 from benchmarks.tasks import TASKS, Task
 from examples import race
 
@@ -53,7 +53,7 @@ def run(task: Task, trainer: race.Trainer, size: int, steps: int, seed: int) -> 
 
 
 def baseline(task_name: str, task: Task, name: str, seed: int) -> End:
-    plan, tx = task.baselines[name], BASELINES[name](*tuned(task_name, name))
+    plan, tx = task.baselines[name], tuned(task_name, name)
     return run(task, race.scheduled(task.loss, tx), plan.batch, plan.steps, seed)
 
 

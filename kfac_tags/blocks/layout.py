@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,6 +15,7 @@ from kfac_tags.graph_matcher.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
 Leaves = dict[int, Array]  # the trained leaves, by number
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,11 +61,11 @@ class Layout:
         of_blocks = {block.name: block.source.leaves[0] for block in self.blocks}
         return of_blocks | {self.names[i]: i for i in self.diagonals}
 
-    def named(self, leaves: Mapping[int, Array]) -> dict[str, Array]:
+    def named(self, leaves: Mapping[int, T]) -> dict[str, T]:
         """`leaves` by their paths, as a state holds them."""
         return {self.names[i]: a for i, a in leaves.items()}
 
-    def numbered(self, arrays: Mapping[str, Array]) -> dict[int, Array]:
+    def numbered(self, arrays: Mapping[str, T]) -> dict[int, T]:
         """The inverse of `named`."""
         return {i: arrays[name] for i, name in enumerate(self.names) if name in arrays}
 

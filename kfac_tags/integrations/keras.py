@@ -1,10 +1,8 @@
 """The orthogonal rule as a Keras 3 optimizer, on the JAX back end."""
 
 import dataclasses
-import functools
 import gc
 import inspect
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,14 +14,14 @@ from jax import Array
 
 import kfac_tags as kt
 from kfac_tags._base import paths
-from kfac_tags._base.errors import check_count, here, warn
+from kfac_tags._base.errors import check_count, here
 from kfac_tags.optim.orthogonal import defaults
 from kfac_tags.optim.schedules import check_setting
 
 # The sizes that are traced where the model leaves them open. They cost no memory.
 _BATCH, _LENGTH = 7, 128
 _OF_KERAS = set(inspect.signature(keras.Optimizer.__init__).parameters) - {"self", "kwargs"}
-_OF_PATHS = ("frozen", "no_decay", "diagonal")
+_OF_PATHS = ("frozen", "no_decay", "diagonal", "pretrained")
 
 
 @dataclasses.dataclass
@@ -35,11 +33,11 @@ class _Parts:
     settings: dict[str, Any]  # for `kt.orthogonal`
     previous: Any
     has_schedule: bool  # whether the user's schedule stands in for the built-in one
-    is_open_ended: bool
-    tx: Any = None
+    has_default_rate: bool
+    traced: tuple[Any, ...] = ()  # the model as a function, and the shapes of its arguments
     trainable: Sequence[int] = ()  # the ids of the model's trainable variables at `build`
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the trained variables
-    state: Any = None  # that of `tx`, with variables in place of its arrays
+    state: Any = None  # that of `kt.orthogonal`, with variables in place of its arrays
 
 
 @keras.saving.register_keras_serializable("kfac_tags")
@@ -85,7 +83,7 @@ class Orthogonal(keras.Optimizer):
             settings | {"total_steps": total_steps},
             previous,
             has_schedule=callable(rate),
-            is_open_ended=total_steps is None and learning_rate is None,
+            has_default_rate=learning_rate is None,
         )
 
     def build(self, variables: Sequence[Any]) -> None:
@@ -105,8 +103,9 @@ class Orthogonal(keras.Optimizer):
         parts.params = {
             key: v for key, v in weights.items() if id(v) in given and not v.overwrite_with_gradient
         }
-        parts.tx = self._transformation(weights)
-        state = parts.tx.init(_values(parts.params))
+        shapes = {key: jax.ShapeDtypeStruct(v.shape, v.dtype) for key, v in weights.items()}
+        parts.traced = _forward(parts.model), shapes, _input_shapes(parts.model, parts.inputs)
+        state = self._transformation(self.learning_rate).init(_values(parts.params))
         if parts.previous is not None:
             state = kt.adopt(_values(parts.previous._parts.state), state)
             done = int(parts.previous.iterations)
@@ -123,25 +122,23 @@ class Orthogonal(keras.Optimizer):
                 if average is not None:
                     average.assign(jnp.copy(v.value))
 
-    def _transformation(self, weights: Mapping[str, Any]) -> Any:
-        """`kt.orthogonal` with a peak rate of 1, so that Keras's variable can scale its steps."""
+    def _transformation(self, rate: Any) -> Any:
+        """`kt.orthogonal` at Keras's present `rate`. The model is traced only for the first one."""
         parts, settings = self._parts, self._numbered_settings()
 
         def mask(numbers: Sequence[int]) -> Callable[[Any], Any]:
-            return lambda _: {key: i in numbers for i, key in enumerate(weights)}
+            return lambda weights: {key: i in numbers for i, key in enumerate(weights)}
 
-        settings |= {name: mask(settings[name]) for name in _OF_PATHS}
-        settings["rate_multipliers"] = {mask(k): v for k, v in settings["rate_multipliers"]}
-        rate: Any = (lambda _: 1.0) if parts.has_schedule else 1.0
-        if parts.is_open_ended:
-            rate = functools.partial(defaults.schedule, None)
+        settings |= {name: mask(settings[name]) for name in _OF_PATHS if name in settings}
+        multipliers: Any = {mask(k): v for k, v in settings.pop("rate_multipliers")}
+        rate = keras.ops.convert_to_tensor(rate)
+        if parts.has_default_rate:  # A callback then slows pretrained weights down too.
+            multipliers[True] = rate / defaults.peak_rate(settings["total_steps"])
+        else:
+            schedule = jax.tree_util.Partial(_constant, rate)
+            settings["learning_rate"] = schedule if parts.has_schedule else rate
         return kt.orthogonal(
-            _forward(parts.model),
-            _values(weights),
-            _input_shapes(parts.model, parts.inputs),
-            learning_rate=rate,
-            weight_decay=self.weight_decay,
-            **settings,
+            *parts.traced, rate_multipliers=multipliers, weight_decay=self.weight_decay, **settings
         )
 
     def _numbered_settings(self) -> dict[str, Any]:
@@ -151,9 +148,10 @@ class Orthogonal(keras.Optimizer):
         """
         settings, weights = dict(self._parts.settings), self._parts.model.weights
         for name in _OF_PATHS:
-            settings[name] = _numbers(name, settings.get(name, ()), weights)
+            if (chosen := settings.pop(name, None)) is not None:
+                settings[name] = _numbers(name, chosen, weights)
         excluded = map(self._is_excluded_from_weight_decay, weights)
-        settings["no_decay"] += [i for i, is_excluded in enumerate(excluded) if is_excluded]
+        settings.setdefault("no_decay", []).extend(i for i, flag in enumerate(excluded) if flag)
         given = settings.get("rate_multipliers") or {}
         if not isinstance(given, Mapping | list):
             raise TypeError(
@@ -187,12 +185,12 @@ class Orthogonal(keras.Optimizer):
         parts, given = self._parts, dict(zip(map(id, variables), grads))
         params = _values(parts.params)
         gradient = {k: given.get(id(v), jnp.zeros_like(params[k])) for k, v in parts.params.items()}
-        updates, state = parts.tx.update(gradient, _values(parts.state), params)
+        tx = self._transformation(learning_rate)
+        updates, state = tx.update(gradient, _values(parts.state), params)
         jax.tree.map(self.assign, parts.state, state)
-        rate = keras.ops.convert_to_tensor(learning_rate)
         for key, v in parts.params.items():
             if id(v) in given:
-                self.assign(v, params[key] + rate * updates[key])
+                self.assign(v, params[key] + updates[key])
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
@@ -206,21 +204,6 @@ class Orthogonal(keras.Optimizer):
             )
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """Ends `fit`, with a warning if that went on after the rate had reached zero."""
-        super().finalize_variable_values(var_list)
-        total = self._parts.settings["total_steps"]
-        # A `fit` that fails also ends here, and its variables may then have no values.
-        if total is None or self._parts.has_schedule or sys.exception():
-            return
-        if (done := int(self.iterations)) > total:
-            warn(
-                UserWarning(
-                    f"`fit` ({here()}) has taken {done} steps, and those after total_steps={total} "
-                    "had a learning rate of zero. Pass the epochs times the batches in each."
-                )
-            )
-
     def load_own_variables(self, store: Any) -> None:
         """Builds the state first, which Keras would skip before the first `fit`."""
         if len(store.keys()) > len(self.variables) and self._parts.model is not None:
@@ -232,7 +215,7 @@ class Orthogonal(keras.Optimizer):
         parts, config = self._parts, super().get_config()
         is_known = parts.model is not None and parts.model.built
         config |= self._numbered_settings() if is_known else parts.settings
-        if parts.is_open_ended:
+        if parts.has_default_rate:
             config["learning_rate"] = None
         return keras.saving.serialize_keras_object(config | {"inputs": parts.inputs})
 
@@ -283,6 +266,10 @@ def _in_order(model: keras.Model) -> dict[str, Any]:
     """The weights by their places and paths. A saved state then fits whatever the layers' names."""
     digits = len(str(len(model.weights)))
     return {f"{i:0{digits}}:{v.path}": v for i, v in enumerate(model.weights)}
+
+
+def _constant(rate: Array, count: Array) -> Array:
+    return rate
 
 
 def _values(variables: Any) -> Any:

@@ -9,12 +9,15 @@ import numpy as np
 
 from kfac_tags._base import paths
 from kfac_tags._base.errors import here
+from kfac_tags._base.numerics import reciprocal
 from kfac_tags._base.paths import Keys
 from kfac_tags.blocks.formats import check_format
+from kfac_tags.optim.orthogonal.starts import FRESH
 
 State = TypeVar("State")
 Arrays = dict[Keys, Any]  # the leaves of a state, by the keys of their paths
 _FORMAT = ("sums", "format")  # where the state of every rule holds its format
+_FORMAT_1_ADAM_DECAY = 0.95
 _KEY = re.compile(r"\['(.*?)'\]|\[(.*?)\]|\.(\w+)|(#\d+)")  # in the name of a leaf or a block
 
 
@@ -109,11 +112,33 @@ def _carried(old: Arrays, fresh: Arrays) -> Arrays:
             f"The state at {here()} is one of the {_rule(old)} rule, which the {_rule(fresh)} rule "
             "cannot go on from. Use the fresh state as it is."
         )
+    if _rule(old) == "orthogonal" and ("usual_norm",) not in old:
+        return _orthogonal_from_format_1(old)
     fits = all(keys in old and np.shape(old[keys]) == np.shape(a) for keys, a in fresh.items())
     if _rule(old) == "natural" and not fits:
         # All of its sums are divided by one weight, which would not be that of a new block.
         return {keys: a for keys, a in old.items() if keys[0] not in ("sums", "inverse")}
     return old
+
+
+def _orthogonal_from_format_1(old: Arrays) -> Arrays:
+    """Format 1 held the moments of the gradient as it came, and no slow momentum.
+
+    Its parameters count as fresh and of the usual size, so the run goes on at the rate that it had.
+    """
+    first, second = (_below((name,), old) for name in ("first_moments", "second_moments"))
+    if not (steps := int(old["steps",])):
+        return old
+    # A momentum of noisy gradients has about half their norm.
+    norm = 2 * sum((a**2).sum() for a in first.values()) ** 0.5
+    scale, unbiased = reciprocal(jnp.asarray(norm)), 1 / (1 - _FORMAT_1_ADAM_DECAY**steps)
+    new = old | {("usual_norm",): norm}
+    for keys, moment in first.items():
+        new["first_moments", *keys] = scale * moment
+        slow = scale**2 * unbiased * second[keys] if keys in second else scale * moment
+        new["slow_moments", *keys] = slow
+        new["starts", *keys, "origin"] = np.int32(FRESH)
+    return new
 
 
 def _rule(arrays: Arrays) -> str:

@@ -18,6 +18,7 @@ class Groups(NamedTuple):
 
     without_decay: frozenset[int]
     multiplied: tuple[tuple[frozenset[int], Setting], ...]
+    pretrained: frozenset[int] | None  # None leaves it to the rule to find them
 
     def multiplier(self, leaf: int, count: Array, dtype: Any) -> Any:
         """The product of the rate multipliers that name `leaf`, after `count` steps."""
@@ -28,13 +29,16 @@ class Groups(NamedTuple):
 class Controls:
     """Holds those arguments until the parameters are known."""
 
-    def __init__(self, no_decay: paths.Paths, rate_multipliers: Multipliers | None) -> None:
+    def __init__(
+        self, no_decay: paths.Paths, rate_multipliers: Multipliers | None, pretrained: paths.Paths
+    ) -> None:
         if not isinstance(rate_multipliers, Mapping | None):
             raise TypeError(
                 f"`rate_multipliers` ({here()}) is no dict. Pass paths and their factors, as in "
                 '{"encoder": 0.1}.'
             )
         self._no_decay, self._multipliers = no_decay, dict(rate_multipliers or {})
+        self._pretrained = pretrained
         for chosen, factor in self._multipliers.items():
             check_setting(f"rate_multipliers[{chosen!r}]", math.nan if factor is None else factor)
 
@@ -45,4 +49,5 @@ class Controls:
             return frozenset(paths.select(argument, chosen, params))
 
         multiplied = ((select("rate_multipliers", k), v) for k, v in self._multipliers.items())
-        return Groups(select("no_decay", self._no_decay), tuple(multiplied))
+        pretrained = None if self._pretrained is None else select("pretrained", self._pretrained)
+        return Groups(select("no_decay", self._no_decay), tuple(multiplied), pretrained)

@@ -56,7 +56,8 @@ class Optimizer:
 
     Args:
         loss: a function of the parameters and any further arguments, which returns a scalar.
-        total_steps: the length of the run. The rate warms up, and is zero after the last step.
+        total_steps: the length of the run. The rate warms up, and falls to zero at the last step.
+            Any further steps are small.
         rule: "natural", "orthogonal" or "spring", in place of the one that `total_steps` implies.
         learning_rate, momentum, damping: a number, an optax schedule, or None. The natural rule
             tunes those that are None, and the orthogonal rule has defaults. SPRING has only
@@ -74,8 +75,11 @@ class Optimizer:
         no_decay: the paths of the parameters that both kinds of weight decay leave alone.
         rate_multipliers: a dict from paths to numbers or schedules, which multiply the steps and
             the decoupled decay of those parameters. Where several apply, their product does.
+        pretrained: True, False, or the paths of the parameters that are trained already. The
+            orthogonal rule moves those no faster than suits fine-tuning. By default it finds them
+            from their values at the first step.
         decay: what is left of the older batches' weight after each update of the factors. It is
-            0.95 for the gradient's factors by default, and 0.8 for the layers'.
+            0.97 for the gradient's factors by default, and 0.8 for the layers'.
         factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
             of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
             "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.
@@ -118,6 +122,7 @@ class Optimizer:
         decoupled_decay: Setting | None = None,
         no_decay: paths.Paths = (),
         rate_multipliers: Multipliers | None = None,
+        pretrained: paths.Paths = None,
         decay: float | None = None,
         factors: str | None = None,
         mode: str | None = None,
@@ -137,11 +142,16 @@ class Optimizer:
             rule = "natural" if total_steps is None else "orthogonal"
         options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
         periods = curvature_period, inverse_period
-        recipe = Recipe(rule, damping, momentum, *periods, decay, factors, total_steps)
+        recipe = Recipe(rule, damping, momentum, *periods, decay, factors, total_steps, True)
         self._rule = recipe.make_rule(options)
         self._penalty = 0.0  # the weight decay that is a term of the objective
         if isinstance(self._rule, Orthogonal):
             self._pace.check()
+        elif pretrained is not None:
+            raise ValueError(
+                f"`pretrained` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
+                "pass `total_steps`."
+            )
         elif weight_decay is not None:
             wanted = "a number of at least 0"
             check_number("weight_decay", weight_decay, lambda w: 0 <= w < math.inf, wanted)
@@ -153,7 +163,7 @@ class Optimizer:
             )
         given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
         self._settings = recipes.complete(given, self._rule, total_steps)
-        self._controls = Controls(no_decay, rate_multipliers)
+        self._controls = Controls(no_decay, rate_multipliers, pretrained)
         chosen = Options.of(options)
         self._arguments = Arguments(loss, chosen.axis_name, runs_alone=True)
         self._analyser = self._rule.analyser(self._arguments.loss, chosen)

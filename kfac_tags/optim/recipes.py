@@ -1,13 +1,12 @@
 """From an optimizer's arguments to its rule and its settings, with each rule's defaults."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from kfac_tags._base.errors import check_choice, here
-from kfac_tags.optim.orthogonal import defaults, update
+from kfac_tags.optim.orthogonal import defaults
 from kfac_tags.optim.rules import spring
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.optim.rules.natural import Natural
@@ -31,19 +30,21 @@ class Recipe(NamedTuple):
     decay: float | None
     factors: str | None
     total_steps: defaults.Length = None
+    takes_steps: bool = False  # `scale_by_kfac` gives only directions
 
     def make_rule(self, options: Mapping[str, Any]) -> Rule:
         """The rule, given the `options` that the user passed."""
         check_choice("rule", self.rule, ("natural", "orthogonal", "spring"))
         factors = self._choose_factors(options)
-        usual = update.DECAY if factors == "gradient" else LAYERS_DECAY
+        usual = defaults.FACTOR_DECAY if factors == "gradient" else LAYERS_DECAY
         periods = self.curvature_period, self.inverse_period
         refreshing = *periods, usual if self.decay is None else self.decay
         if self.rule == "orthogonal":
-            usual_momentum = functools.partial(defaults.momentum, self.total_steps)
-            momentum = usual_momentum if self.momentum is None else self.momentum
             damping = defaults.DAMPING if self.damping is None else self.damping
-            return Orthogonal(*refreshing, momentum, damping, factors, "mode" in options)
+            has_mode, length = "mode" in options, self.total_steps
+            return Orthogonal(
+                *refreshing, length, self.momentum, damping, factors, has_mode, self.takes_steps
+            )
         if self.rule == "natural":
             return Natural(*refreshing)
         if self.damping is None:
@@ -96,7 +97,7 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
                 f"`norm_constraint` ({here()}) bounds a natural gradient, and the orthogonal "
                 'rule\'s steps have a fixed size. Leave it out, or pass rule="natural".'
             )
-        return Settings(1.0, rule.momentum, rule.damping, None, repeats_last_step=False)
+        return Settings(1.0, rule.fast_momentum, rule.damping, None, repeats_last_step=False)
     if isinstance(rule, Spring):
         if given.rate is None:
             raise _untuned("learning_rate", "0.05 for a wavefunction or 1 for least squares")

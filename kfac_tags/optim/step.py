@@ -107,17 +107,16 @@ def take_paced_step(
     roles, due = assign_roles(batch.analysis.match, batch.analysis.layout), rule.due(state)
     rate, momentum, damping = (
         value_at(setting, count, roles.layout.dtype)
-        for setting in (pace.rate, rule.momentum, rule.damping)
+        for setting in (pace.rate, rule.fast_momentum, rule.damping)
     )
     observed = observe(objective, rule.request(state, batch, due), with_excess=False)
     gradient = batch.like_parameters(observed.evaluation.gradient)
-    direction, state = rule.update(state, observed, gradient, Damping(damping, {}), due)
-    steps = pace.steps(
-        roles, objective.groups, batch.like_parameters(direction), batch.params, count
-    )
+    direction, new = rule.update(state, observed, gradient, Damping(damping, {}), due)
+    direction = batch.like_parameters(direction)
+    steps, new = pace.steps(roles, objective.groups, direction, batch.params, state, new)
     params = {i: (a + steps[i]).astype(a.dtype) for i, a in batch.params.items()}
     move = Move(steps, params, rate, momentum, [rate, dot(steps, steps)])
-    return _commit(observed, old, old._replace(preconditioner=state), move, damping)
+    return _commit(observed, old, old._replace(preconditioner=new), move, damping)
 
 
 def _commit(

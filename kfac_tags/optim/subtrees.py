@@ -64,6 +64,7 @@ def is_real(update: Any) -> bool:
 
 def updates_like(params: Any, given: Any, numbers: list[int | None], new: dict[int, Any]) -> Any:
     """The tree of the `given` updates, with the `new` ones in it and zeros for frozen leaves."""
+    tree: Any
     leaves, tree = jax.tree.flatten(params)
 
     def result(i: int | None, update: Any, param: Any) -> Any:

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 
+from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackError
 from kfac_tags._base.flags import lenient
-from kfac_tags._base.meshes import without_shardings
 from kfac_tags.blocks.factors import Dense
 from kfac_tags.blocks.layout import Block
 from kfac_tags.estimation.analyser import Analyser, fallback_message
 from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.graph_matcher.matrices import Matrix
+from kfac_tags.optim.orthogonal import starts
+from kfac_tags.optim.orthogonal.roles import assign_roles
 from kfac_tags.report.calls import bind
 from kfac_tags.report.costs import Costs, count_costs
 from kfac_tags.report.drawing import draw
@@ -82,6 +84,13 @@ def _describe_block(matrix: Matrix, block: Block, limit: int) -> tuple[str, ...]
     )
 
 
+def _can_be_read(leaf: Any) -> bool:
+    """A step may have donated the array since the report was made."""
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not (isinstance(leaf, jax.Array) and leaf.is_deleted())
+
+
 class Report:
     """What became of each parameter. It prints as a table.
 
@@ -89,9 +98,10 @@ class Report:
         fallbacks: why a parameter got no structured block, by the `keystr` of its path.
     """
 
-    def __init__(self, analysis: Analysis, params: Any, batch: Any) -> None:
+    def __init__(self, analysis: Analysis, params: Any, batch: Any, values: Any) -> None:
         self._analysis = analysis
         self._args = jax.eval_shape(lambda *args: args, params, batch)
+        self._values = jax.tree.leaves(values)
         self.fallbacks: dict[str, str] = dict(analysis.fallbacks)
 
     @functools.cached_property
@@ -141,6 +151,18 @@ class Report:
         return tuple(dict.fromkeys(entries))
 
     @functools.cached_property
+    def pretrained(self) -> tuple[str, ...] | None:
+        """The paths that the orthogonal rule finds trained already. None if it has no values."""
+        analysis = self._analysis
+        params = {i: self._values[i] for i in analysis.params}
+        if not params or not all(map(_can_be_read, params.values())):
+            return None
+        roles = assign_roles(analysis.match, analysis.layout)
+        found = meshes.compiled(functools.partial(starts.measure, roles))(params)
+        origins = {i: meshes.on_host(found[i].origin) for i in sorted(found)}
+        return tuple(analysis.names[i] for i, a in origins.items() if a == starts.PRETRAINED)
+
+    @functools.cached_property
     def costs(self) -> Costs:
         """Memory and FLOPs. Counting them traces the whole step."""
         return count_costs(self._analysis, *self._args)
@@ -162,7 +184,14 @@ class Report:
         return figure
 
     def __str__(self) -> str:
-        rows = [("parameter", *Entry._fields[1:]), *(tuple(map(str, e)) for e in self.entries)]
+        pretrained = set(self.pretrained or ())
+        entries = (
+            e._replace(note=f"pretrained; {e.note}".removesuffix("; "))
+            if e.path in pretrained
+            else e
+            for e in self.entries
+        )
+        rows = [("parameter", *Entry._fields[1:]), *(tuple(map(str, e)) for e in entries)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         costs, largest = self.costs, self.costs.largest_array
@@ -174,6 +203,7 @@ class Report:
         totals = [
             *map(str, self.losses),
             f"fallbacks: {len(self.fallbacks)}",
+            f"pretrained: {'unknown' if self.pretrained is None else len(pretrained)}",
             f"state memory: {_bytes(costs.state_bytes)}",
             f"largest array: {largest.dtype}{list(largest.shape)}, "
             f"{_bytes(largest.size * largest.dtype.itemsize)}",
@@ -196,7 +226,8 @@ def explain(loss: Callable[..., Any], params: Any, *args: Any, **options: Any) -
         **options: those of `Estimator`, and the keyword arguments of `loss`.
 
     Returns:
-        A `Report`, which prints as a table with the state's memory and the step's FLOPs.
+        A `Report`, which prints as a table with the state's memory and the step's FLOPs. Given the
+        parameters' values, it also shows which of them are trained already.
 
     Examples:
         >>> import jax.numpy as jnp, kfac_tags as kt
@@ -207,8 +238,8 @@ def explain(loss: Callable[..., Any], params: Any, *args: Any, **options: Any) -
     """
     loss, params, batch, chosen = bind(loss, params, args, options)
     batch = Analyser(loss, chosen).first_part(params, batch)
-    params, batch = without_shardings((params, batch))
-    analysis = analyse(loss, params, batch, chosen)
+    shapes, batch = meshes.without_shardings((params, batch))
+    analysis = analyse(loss, shapes, batch, chosen)
     if analysis.options.strict and analysis.fallbacks:
         raise FallbackError(fallback_message(analysis, analysis.fallbacks))
-    return Report(analysis, params, batch)
+    return Report(analysis, shapes, batch, params)

@@ -166,6 +166,8 @@ SAME = {
     "paths": {"frozen": "first/bias", "no_decay": "second", "rate_multipliers": {"h*": 0.5}},
     "settings": {"learning_rate": 0.05, "momentum": 0.5, "weight_decay": 0.7},
     "constant": {"total_steps": None, "learning_rate": 0.03, "decoupled_decay": 0.7},
+    "pretrained": {"pretrained": "second"},
+    "all pretrained": {"pretrained": True},
     "open-ended": {"total_steps": None},
 }
 
@@ -279,11 +281,6 @@ def test_a_subclassed_model_resumes_in_mixed_precision_with_its_layers_renamed(t
     found = weights_of(resumed, range(4))
     assert_close(found, weights_of(model, range(4)), atol=0)
     assert [(found[i]["kernel"] != middle[i]["kernel"]).any() for i in (1, 2)] == [True, False]
-
-
-def test_steps_after_the_last_are_reported():
-    with pytest.warns(UserWarning, match=r"test_keras.py:\d+.* 6 steps.*total_steps=4"):
-        fit(model := mlp(), Orthogonal(model, total_steps=4), epochs=3)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import optax
 import kfac_tags as kt
 from tests.reference import draw, normal
 
-RATE, BETA, RHO, DECAY = 0.05, 0.8, 0.02, 0.1
+RATE, BETA, RHO, DECAY, VECTOR = 0.05, 0.8, 0.02, 0.1, 0.3
 SETTINGS = {"momentum": BETA, "damping": RHO, "curvature_period": 2, "inverse_period": 3}
 
 
@@ -56,37 +56,57 @@ def visible(tree):
     return {k: a for k, a in tree.items() if not isinstance(a, optax.MaskedNode)}
 
 
-def textbook(learning_rate=RATE):
-    """`update` takes the `rows` of the layers' factors, in place of the gradient's."""
+def usual_rms(name, p):
+    """A bias without its weight is a shift like any other."""
+    fan_ins = {"w": 3, "v": 5, "head": 4} | ({"b": 3} if "w" in p else {})
+    return fan_ins.get(name, 1) ** -0.5
+
+
+def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0)):
+    """`update` takes the `rows` of the layers' factors, in place of the gradient's.
+
+    `slow` gives the decay and the share of the slow momentum.
+    """
 
     def init(params):
         zeros = jax.tree.map(jnp.zeros_like, visible(params))
         factors = {k: (a @ a.T, a.T @ a) for k, a in blocks(zeros).items()}
-        return jnp.zeros((), int), zeros, zeros, factors, factors
+        units = {k: jnp.zeros(()) for k in zeros}
+        return jnp.zeros((), int), jnp.zeros(()), units, zeros, zeros, zeros, factors, factors
 
     def update(updates, state, params, rows=None):
-        g, p, (t, mean, square, factors, roots) = visible(updates), visible(params), state
-        decay = 0.95 if rows is None else 0.8
+        g, p = visible(updates), visible(params)
+        t, usual, units, mean, old, square, factors, roots = state
+        first = {k: jnp.maximum(jnp.sqrt(jnp.mean(p[k] ** 2)) / usual_rms(k, p), 1) for k in p}
+        units = {k: jnp.where(t == 0, first[k], units[k]) for k in p}
+        norm = optax.tree.norm({k: units[k] * g[k] for k in g})
+        usual = jnp.where(t == 0, norm, usual)
+        g = {k: units[k] * g[k] / jnp.maximum(usual, norm / 2) for k in g}
+        usual *= jnp.minimum(norm / usual, 10) ** jnp.maximum(1 / (t + 1.0), 0.05)
+
+        decay = 0.97 if rows is None else 0.8
         if rows is None:
-            units = {k: a / jnp.linalg.norm(a) for k, a in blocks(g).items()}
-            rows = {k: (a.T, a) for k, a in units.items()}
+            scaled = {k: a / jnp.linalg.norm(a) for k, a in blocks(g).items()}
+            rows = {k: (a.T, a) for k, a in scaled.items()}
         added = lambda old, a: jnp.where(t % 2 == 0, decay * old + a.T @ a, old)
         factors = jax.tree.map(added, factors, rows)
         roots = jax.tree.map(lambda a, old: jnp.where(t % 3 == 0, root(a), old), factors, roots)
-        mean = {k: BETA * mean[k] + (1 - BETA) * g[k] for k in g}
-        square = {k: 0.95 * square[k] + 0.05 * g[k] ** 2 for k in g}
+        (a, c), second = slow(t), jnp.minimum(0.985, t / (t + 1.0))
+        mean = {k: beta * mean[k] + (1 - beta) * g[k] for k in g}
+        old = {k: a * old[k] + (1 - a) * g[k] for k in g}
+        square = {k: second * square[k] + (1 - second) * g[k] ** 2 for k in g}
 
-        step = {}
-        for k in g:
-            spread = jnp.sqrt(square[k] / (1 - 0.95 ** (t + 1))) + 1e-8
-            step[k] = (4**-0.5 if k == "head" else 0.3) * mean[k] / (1 - BETA ** (t + 1)) / spread
-        for k, x in blocks({k: BETA * mean[k] + (1 - BETA) * g[k] for k in g}).items():
+        step = {k: mean[k] / (1 - beta ** (t + 1)) / jnp.sqrt(square[k]) for k in g}
+        step = {k: (4**-0.5 if k == "head" else VECTOR) * step[k] for k in g}
+        mixed = {k: (1 - c) * (beta * mean[k] + (1 - beta) * g[k]) + c * old[k] for k in g}
+        for k, x in blocks(mixed).items():
             left, right = roots[k]
             z = left @ msign(left @ x @ right) @ right
             z /= jnp.sqrt(jnp.mean(z**2) * len(p[k]))
             step |= {k: z[: len(p[k])]} | ({"b": z[-1]} if len(z) > len(p[k]) else {})
-        moves = {k: -learning_rate * (step[k] + DECAY * p[k]) for k in g}
-        return updates | moves, (t + 1, mean, square, factors, roots)
+        rate = learning_rate(t) if callable(learning_rate) else learning_rate
+        moves = {k: -rate * (units[k] * step[k] + DECAY * p[k]) for k in g}
+        return updates | moves, (t + 1, usual, units, mean, old, square, factors, roots)
 
     return optax.GradientTransformation(init, update)
 

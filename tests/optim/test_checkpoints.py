@@ -30,6 +30,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 RELEASED = json.loads((FORMAT_1 / "results.json").read_text())
 KINDS = ROOT / "tests" / "fixtures" / "format_1_kinds"
+FORMAT_2 = ROOT / "tests" / "fixtures" / "format_2"
 OF_KINDS = json.loads((KINDS / "results.json").read_text())
 
 
@@ -65,21 +66,42 @@ def test_format_1_curvature_gives_what_it_gave_when_it_was_released():
         assert_close(found, np.array(RELEASED[name]), 1e-4)
 
 
-@pytest.mark.parametrize("name", released.RUNS)
+@pytest.mark.parametrize("name", ["natural_blocks", "spring"])
 def test_format_1_state_of_each_rule_resumes_as_it_did_when_it_was_released(name):
-    as_released = {"factors": "layers"} if "orthogonal" in name else {}
-    opt = kt.Optimizer(released.loss, **released.RUNS[name], **as_released)
+    opt = kt.Optimizer(released.loss, **released.RUNS[name])
     params, state = restore(KINDS / name, released.start(opt))
     before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
     assert_close(after - before, np.array(OF_KINDS[name]) - before, 3e-3)
 
 
-def test_format_1_factors_of_the_layers_go_on_under_the_gradients():
-    opt = kt.Optimizer(released.loss, **released.RUNS["orthogonal"])
-    params, state = restore(KINDS / "orthogonal", released.start(opt))
+@pytest.mark.parametrize("factors", ["layers", "gradient"])
+@pytest.mark.parametrize("name", ["orthogonal", "orthogonal_blocks"])
+def test_format_1_state_of_the_orthogonal_rule_is_migrated_whole(name, factors):
+    opt = kt.Optimizer(released.loss, **released.RUNS[name], factors=factors)
+    params, stored = restore(KINDS / name, None)
+    state = kt.adopt(stored, released.start(opt)[1])
+    old, new = stored["preconditioner"], state.preconditioner
+    assert new.steps == released.STEPS
+    assert_close(jax.tree.leaves(new.roots), jax.tree.leaves(old["roots"]), 0)
+    for block, terms in old["sums"]["blocks"].items():
+        assert_close([sums._asdict() for sums in new.sums.blocks[block]], terms, 0)
+    first = {k: a * new.usual_norm for k, a in new.first_moments.items()}
+    assert_close(first, old["first_moments"], 1e-6)
+    for k, a in old["second_moments"].items():
+        assert_close(new.slow_moments[k] * new.usual_norm**2 * (1 - 0.95**6), a, 1e-5)
+
+    # The defaults have changed, so the run goes on nearly as it did.
     before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
-    found, expected = after - before, np.array(OF_KINDS["orthogonal"]) - before
-    assert found @ expected > 0.95 * np.linalg.norm(found) * np.linalg.norm(expected)
+    found, expected = after - before, np.array(OF_KINDS[name]) - before
+    assert np.linalg.norm(found - expected) < 0.4 * np.linalg.norm(expected)
+
+
+def test_format_2_resumes_as_it_did_when_it_was_released():
+    opt = kt.Optimizer(released.loss, **released.RUNS["orthogonal"])
+    params, state = restore(FORMAT_2 / "orthogonal", released.start(opt))
+    expected = json.loads((FORMAT_2 / "results.json").read_text())["orthogonal"]
+    before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
+    assert_close(after - before, np.array(expected) - before, 3e-3)
 
 
 @pytest.mark.parametrize("name", released.CURVATURES)

@@ -188,15 +188,23 @@ def test_positions_move_like_an_embedding_in_either_spelling(read):
     assert_close(moved, -RATE * jnp.sign(jax.grad(model)(params, x)["table"]), 1e-3)
 
 
-def test_total_steps_warms_up_to_the_peak_and_decays_to_zero():
+def test_total_steps_warms_up_decays_to_zero_and_then_goes_on_slowly():
     params, xs = problem()
     opt = kt.Optimizer(loss, total_steps=100, learning_rate=0.02)
-    rates = np.array(models.train(opt, params, xs[0], 16, 102)[1].learning_rate)
-    np.testing.assert_allclose(rates[5:40], 0.02, rtol=1e-6)
-    assert (np.diff(rates[:5]) > 0).all()
-    assert (np.diff(rates[40:100]) < 0).all()
-    assert 0 < rates[99] < 1e-3
-    assert not rates[100:].any()
+    rates = np.array(models.train(opt, params, xs[0], 16, 150)[1].learning_rate) / 0.02
+    np.testing.assert_allclose(rates[:3], np.arange(0.5, 3) / 3, rtol=1e-5)
+    np.testing.assert_allclose(rates[3:100], np.arange(96.5, 0, -1) / 97, rtol=1e-4)
+    assert 0 < rates[100] < 0.01
+    assert 0.05 < rates[110:].min() <= rates[110:].max() < 0.1
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_default_momentum_is_a_fast_and_a_slow_one():
+    (params, xs), fixed = problem(), SETTINGS | {"momentum": None, "decoupled_decay": DECAY}
+    tx = kt.orthogonal(loss, params, xs[0], total_steps=1400, learning_rate=lambda _: RATE, **fixed)
+    expected = formula.textbook(beta=0.7, slow=lambda t: (1 - 35 / 1400, 0.5 * t / 420))
+    found, expected = (formula.trained(each, params, xs)[0] for each in (tx, expected))
+    assert_close(found, expected, 1e-7)
 
 
 @pytest.mark.usefixtures("x64")

@@ -1,15 +1,22 @@
 """From the orthogonal rule's directions to its steps: the learning rate and the weight decay."""
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import check_count, here
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.orthogonal import defaults
+from kfac_tags.optim.orthogonal import defaults, rounding, starts
 from kfac_tags.optim.orthogonal.roles import Roles
+from kfac_tags.optim.orthogonal.starts import Starts
+from kfac_tags.optim.orthogonal.update import OrthogonalState
 from kfac_tags.optim.schedules import Setting, check_setting, value_at
+
+_LEAST_SIZE = 0.05  # in units; a pretrained leaf that is smaller moves as if it were this large
 
 
 class Pace(NamedTuple):
@@ -41,19 +48,56 @@ class Pace(NamedTuple):
         return peak * defaults.schedule(self.total_steps, count)
 
     def steps(
-        self, roles: Roles, groups: Groups, direction: Leaves, params: Leaves, count: Array
-    ) -> Leaves:
-        """What step `count` adds to each of `params`: `-rate · (direction + decay · params)`."""
-        dtype = roles.layout.dtype
-        rate, decayed = value_at(self.rate, count, dtype), set(direction) - groups.without_decay
-        if (decay := self.decoupled_decay) is None:
-            decayed -= set(roles.of_leaves)
-            usual = defaults.weight_decay(self.total_steps)
-            decay = usual if self.weight_decay is None else self.weight_decay
-        decay = value_at(decay, count, dtype)
+        self,
+        roles: Roles,
+        groups: Groups,
+        direction: Leaves,
+        params: Leaves,
+        old: OrthogonalState,
+        new: OrthogonalState,
+    ) -> tuple[Leaves, OrthogonalState]:
+        """What to add to each of `params`: `-rate · (direction + decay · params)`, after rounding.
 
-        def step(i: int) -> Array:
-            whole = direction[i] + decay * params[i].astype(dtype) if i in decayed else direction[i]
-            return -rate * groups.multiplier(i, count, dtype) * whole
+        Args:
+            old, new: the states before and after the update that gave `direction`. The second is
+                returned with the residuals of the rounding.
+        """
+        layout, count, known = roles.layout, old.steps, roles.layout.numbered(new.starts)
+        rate = value_at(self.rate, count, layout.dtype)
+        usual = defaults.weight_decay(self.total_steps)
+        given = self.weight_decay if self.decoupled_decay is None else self.decoupled_decay
+        decay = value_at(usual if given is None else given, count, layout.dtype)
 
-        return {i: step(i) for i in direction}
+        def with_decay(i: int) -> Array:
+            only_hidden = self.decoupled_decay is None
+            if i in groups.without_decay or (only_hidden and i in roles.adam_sizes):
+                return direction[i]
+            whole = direction[i] + decay * params[i].astype(layout.dtype)
+            # An idle layer would fade away, with no gradient to hold it up.
+            return jnp.where(direction[i] == 0, 0, whole) if only_hidden else whole
+
+        def own_rate(i: int) -> Array:
+            is_pretrained: Any = known[i].origin == starts.PRETRAINED
+            if groups.pretrained is not None:
+                is_pretrained = i in groups.pretrained
+            limit = self._fine_tuning_rate(roles, known, i, count).astype(layout.dtype)
+            limited = jnp.where(is_pretrained, jnp.minimum(rate, limit), rate)
+            return limited * groups.multiplier(i, count, layout.dtype)
+
+        steps = {i: -own_rate(i) * with_decay(i) for i in direction}
+        steps, residuals = rounding.compensated(params, steps, layout.numbered(old.residuals))
+        is_taken = functools.partial(jnp.where, new.steps > count)
+        residuals = jax.tree.map(is_taken, layout.named(residuals), old.residuals)
+        return steps, new._replace(residuals=residuals)
+
+    def _fine_tuning_rate(self, roles: Roles, known: Starts, leaf: int, count: Array) -> Array:
+        """The largest rate of a pretrained leaf, at which it moves by a small part of itself."""
+        part = defaults.FINE_TUNING_HIDDEN
+        if leaf in roles.adam_sizes:
+            usual_step = roles.adam_sizes[leaf] / roles.of_leaves[leaf].usual_rms
+            part = defaults.FINE_TUNING_OTHERS / usual_step
+        in_units = starts.relative_size(roles, known, leaf) / starts.unit(roles, known, leaf)
+        rate = defaults.peak_rate(self.total_steps)
+        if not callable(self.learning_rate):
+            rate *= defaults.schedule(self.total_steps, count)
+        return part * rate * jnp.maximum(in_units, _LEAST_SIZE)

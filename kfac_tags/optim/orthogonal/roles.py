@@ -1,6 +1,7 @@
 """Which parameters the orthogonal rule orthogonalises, and how large each one's step is.
 
-A matrix is drawn with elements of about `1 / √fan_in`, and moves by that much times the rate.
+A matrix is usually drawn with elements of about `1 / √fan_in`, and moves by that much times the
+rate. `starts.py` corrects these sizes for weights that start otherwise.
 """
 
 import collections
@@ -12,21 +13,42 @@ from typing import NamedTuple
 
 from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.graph_matcher.gains import bias_gain, weight_gain
 from kfac_tags.graph_matcher.heads import find_heads
 from kfac_tags.graph_matcher.matching import Match
 from kfac_tags.graph_matcher.matrices import Matrix
+from kfac_tags.graph_matcher.sources import Source
 
 VECTOR_SIZE = 0.3  # of the step of a scale or a shift
 LONGEST_ASPECT = 4  # a hidden block's fan-in counts as at least its outputs divided by this
 THIN_ASPECT, THIN_WIDTH = 16, 1024  # beyond both, the long side of a block keeps its diagonal
 
 
+class Role(NamedTuple):
+    """What the model does with one leaf.
+
+    Attributes:
+        name: "hidden", "embedding", "head", "scale", "shift" or "generic". A bias that is part of
+            a block has the role of its weight.
+        usual_rms: the size of its elements that its step is made for.
+        gain: the constant that the model multiplies it by.
+        weight: the leaf that it is the bias of, and else its own number.
+    """
+
+    name: str
+    usual_rms: float
+    gain: float
+    weight: int
+
+
 class Roles(NamedTuple):
     """Hidden blocks are orthogonalised, and everything else takes Adam's step."""
 
     layout: Layout  # the hidden blocks, and as diagonals the leaves that they do not fill
-    of_blocks: Mapping[Block, float]  # the root mean square of a step at a rate of 1
-    of_leaves: Mapping[int, float]  # Adam's rate, as a multiple of the rate
+    block_sizes: Mapping[Block, float]  # the root mean square of a step at a rate of 1
+    adam_sizes: Mapping[int, float]  # Adam's rate, as a multiple of the rate
+    of_leaves: Mapping[int, Role]  # for every trained leaf
+    matrices: tuple[Source, ...]  # all weight matrices, hidden or not, without their biases
     unused: frozenset[int]  # the trained leaves that the traced function does not read
 
     @property
@@ -40,30 +62,51 @@ def assign_roles(match: Match, layout: Layout) -> Roles:
 
     Their rows or columns are seen at very different rates, which orthogonalising would even out.
     """
-    heads = find_heads(match)
-    of_blocks, of_leaves = {}, dict.fromkeys(sorted(layout.trained), VECTOR_SIZE)
-    covered: collections.Counter[int] = collections.Counter()
+    used = {leaf for matrix in match.matrices for leaf in matrix.source.leaves}
+    used |= {leaf for use in match.elementwise for leaf in use.source.leaves}
+    unused = frozenset(layout.trained.difference(used, match.refused, match.generic))
+    roles: dict[int, Role] = {}
+    sizes = dict.fromkeys(sorted(layout.trained), VECTOR_SIZE)
     for use in match.elementwise:
         # A table of positions is an embedding, also where it is added whole and not indexed.
-        if use.name == "shift" and sum(n > 1 for n in use.view.inner) > 1:
-            of_leaves |= dict.fromkeys(use.source.leaves, 1.0)
-    used = {leaf for layer in (*match.matrices, *match.elementwise) for leaf in layer.source.leaves}
-    unused = frozenset(layout.trained.difference(used, match.refused, match.generic))
-    for leaf in (*match.refused, *match.generic, *unused):
-        of_leaves[leaf] = min(math.prod(layout.shapes[leaf][:-1]) ** -0.5, VECTOR_SIZE)
+        is_table = use.name == "shift" and sum(n > 1 for n in use.view.inner) > 1
+        name = "embedding" if is_table else "shift" if use.name == "shift" else "scale"
+        roles |= {i: Role(name, 1.0, weight_gain(use, match.facts), i) for i in use.source.leaves}
+        sizes |= dict.fromkeys(use.source.leaves if is_table else (), 1.0)
+    for i in (*match.refused, *match.generic, *unused):
+        roles[i] = Role("generic", math.prod(layout.shapes[i][:-1]) ** -0.5, 1.0, i)
+        sizes[i] = min(roles[i].usual_rms, VECTOR_SIZE)
+
+    heads, block_sizes = find_heads(match), {}
+    covered: collections.Counter[int] = collections.Counter()
     for matrix, block in zip(match.matrices, layout.blocks):
-        if matrix in heads or any(use.one_hot for use in matrix.uses):
-            of_leaves |= dict.fromkeys(block.source.leaves, _adam_size(matrix))
+        is_looked_up = any(use.one_hot for use in matrix.uses)
+        if is_looked_up or matrix in heads:
+            name, size = "embedding" if is_looked_up else "head", _adam_size(matrix)
+            sizes |= dict.fromkeys(block.source.leaves, size)
         else:
-            # An adapter's second half has so few inputs that it would swamp the layer it adapts.
-            least = block.source.shape[2] / LONGEST_ASPECT
-            of_blocks[_lightened(block)] = (
-                max(block.source.shape[1] - matrix.has_bias, least) ** -0.5
-            )
+            name, size = "hidden", _hidden_size(matrix)
+            block_sizes[_lightened(block)] = size
             covered.update(matrix.covers)
-    rest = {i: size for i, size in of_leaves.items() if covered[i] < math.prod(layout.shapes[i])}
-    hidden = dataclasses.replace(layout, blocks=tuple(of_blocks), diagonals=tuple(rest))
-    return Roles(hidden, types.MappingProxyType(of_blocks), types.MappingProxyType(rest), unused)
+        roles |= _roles_in(matrix, name, size, match)
+
+    rest = {i: size for i, size in sizes.items() if covered[i] < math.prod(layout.shapes[i])}
+    hidden = dataclasses.replace(layout, blocks=tuple(block_sizes), diagonals=tuple(rest))
+    weights = tuple(matrix.uses[0].source for matrix in match.matrices)
+    constant = types.MappingProxyType
+    return Roles(hidden, constant(block_sizes), constant(rest), constant(roles), weights, unused)
+
+
+def _roles_in(matrix: Matrix, name: str, size: float, match: Match) -> dict[int, Role]:
+    """The roles of a matrix's weight and bias. Of the gains of several uses, the largest counts."""
+    weights = matrix.uses[0].source.leaves
+    gain = max(weight_gain(use, match.facts) for use in matrix.uses)
+    roles = {i: Role(name, size, gain, i) for i in weights}
+    if matrix.has_bias:
+        gain = max(bias_gain(use, match.facts) for use in matrix.uses)
+        biases = set(matrix.source.leaves).difference(weights)
+        roles |= dict.fromkeys(biases, Role(name, size, gain, weights[0]))
+    return roles
 
 
 def _lightened(block: Block) -> Block:
@@ -72,6 +115,12 @@ def _lightened(block: Block) -> Block:
     widest = max(THIN_WIDTH + 1, THIN_ASPECT * min(sizes))
     left, right = (Diagonal if n > widest else form for n, form in zip(sizes, block.forms))
     return dataclasses.replace(block, forms=(left, right))
+
+
+def _hidden_size(matrix: Matrix) -> float:
+    """An adapter's second half has so few inputs that it would swamp the layer that it adapts."""
+    _, inputs, outputs = matrix.source.shape
+    return max(inputs - matrix.has_bias, outputs / LONGEST_ASPECT) ** -0.5
 
 
 def _adam_size(matrix: Matrix) -> float:

@@ -50,6 +50,7 @@ def orthogonal(
     decoupled_decay: Setting | None = None,
     no_decay: paths.Paths = (),
     rate_multipliers: Multipliers | None = None,
+    pretrained: paths.Paths = None,
     curvature_period: int | None = None,
     inverse_period: int | None = None,
     decay: float | None = None,
@@ -73,7 +74,7 @@ def orthogonal(
         total_steps: the number of updates in the run, which sets all other defaults.
         learning_rate: the peak of the built-in schedule, or a schedule of your own. Its usual
             values are 30 to 100 times AdamW's.
-        momentum, damping, weight_decay, decoupled_decay, no_decay, rate_multipliers,
+        momentum, damping, weight_decay, decoupled_decay, no_decay, rate_multipliers, pretrained,
             curvature_period, inverse_period, decay: as in `Optimizer`.
         **options: `has_aux`, `frozen`, `diagonal`, `strict`, `max_factor_size`, `wide_factors`
             and `axis_name`; see docs/api.md.
@@ -109,7 +110,7 @@ def orthogonal(
     check_setting("damping", damping)
     periods = curvature_period, inverse_period
     recipe = Recipe("orthogonal", damping, momentum, *periods, decay, "gradient", total_steps)
-    controls, chosen = Controls(no_decay, rate_multipliers), Options.of(options)
+    controls, chosen = Controls(no_decay, rate_multipliers, pretrained), Options.of(options)
     model = Model(function, params, args, recipe.make_rule({}), chosen)
     made = _Transformation(model, (recipe, pace, controls.groups(model.params)), chosen.axis_name)
     return optax.GradientTransformation(made.init, made.update)
@@ -150,19 +151,23 @@ class _Transformation:
             blank = OrthogonalState._make(jnp.zeros(()) for _ in OrthogonalState._fields)
             is_asked = not numbers and not subtrees.has_masked(params)
             known = next(iter(states.values())) if is_asked and len(states) == 1 else blank
+            if not any(state.residuals for state in states.values()):
+                known = known._replace(residuals={})
             nothing = jax.tree.map(lambda _: optax.MaskedNode(), params)
-            return known._replace(**dict.fromkeys(MOMENTS, nothing))
+            return known._replace(**dict.fromkeys(_moments(known), nothing))
         roles, (leaves, tree) = self._model.roles(trained), jax.tree.flatten(params)
         own, names = dict(zip(numbers, leaves)), roles.layout.names
-        make = functools.partial(_updater(self._settings[0], roles).init, jax.random.key(0))
+        dtypes = [own[i].dtype for i in trained]
+        make = functools.partial(_updater(self._settings[0], roles).init, jax.random.key(0), dtypes)
         state = made_beside([own.get(i, 0) for i in range(len(names))], roles.layout, make)
         states[trained] = jax.tree.map(lambda _: 0, state)
 
         def as_tree(moments: dict[str, Array]) -> Any:
             found = roles.layout.numbered(moments)
-            return tree.unflatten(found[i] if i in trained else optax.MaskedNode() for i in numbers)
+            placed = (found[i] if i in trained else optax.MaskedNode() for i in numbers)
+            return jax.tree.unflatten(tree, placed)
 
-        return state._replace(**{name: as_tree(getattr(state, name)) for name in MOMENTS})
+        return state._replace(**{name: as_tree(getattr(state, name)) for name in _moments(state)})
 
     @lenient
     def update(self, updates: Any, state: Any, params: Any = None) -> tuple[Any, OrthogonalState]:
@@ -174,13 +179,16 @@ class _Transformation:
         numbers, trained = self._trained(params)
         if not trained:
             return subtrees.updates_like(params, updates, numbers, {}), state
+        tree: Any
         leaves, tree = jax.tree.flatten(params)
         roles, given = self._model.roles(trained), dict(zip(numbers, tree.flatten_up_to(updates)))
         statistics.check_state(getattr(state, "sums", state), roles.hidden)
         self._guard.check(state.sums)
         own = {i: a for i, a in zip(numbers, leaves) if i is not None and i in trained}
         names = [roles.layout.names[i] for i in own]
-        flat = {name: jax.tree.flatten(getattr(state, name)) for name in MOMENTS}
+        flat: dict[str, Any] = {
+            name: jax.tree.flatten(getattr(state, name)) for name in _moments(state)
+        }
         statistics.check_shapes(flat[MOMENTS[0]][0], list(own.values()))
         named = state._replace(**{k: dict(zip(names, arrays)) for k, (arrays, _) in flat.items()})
         grads = {i: jnp.zeros_like(own[i]) if given[i] is None else given[i] for i in own}
@@ -198,11 +206,17 @@ class _Transformation:
         known, axis_name = self._model.findings.compiled, self._axis_name
 
         def update(arrays: dict[int, Array], *operands: Any) -> Any:
-            settings = tree.unflatten(arrays.get(*leaf) for leaf in enumerate(fixed))
-            bound = functools.partial(_update, roles, *settings, axis_name)
+            given = (arrays.get(*leaf) for leaf in enumerate(fixed))
+            recipe, pace, groups = jax.tree.unflatten(tree, given)
+            bound = functools.partial(_update, roles, recipe, pace, groups, axis_name)
             return meshes.automatic(bound, 2)(*operands)[:2]
 
         return functools.partial(known.setdefault((trained, tree, fixed), jax.jit(update)), arrays)
+
+
+def _moments(state: OrthogonalState) -> list[str]:
+    """The fields of `state` that are like the parameters. Most states have no residuals."""
+    return [name for name in MOMENTS if jax.tree.leaves(getattr(state, name))]
 
 
 def _updater(recipe: Recipe, roles: Roles) -> Any:
@@ -220,13 +234,14 @@ def _update(
     grads: Leaves,
 ) -> tuple[Leaves, OrthogonalState, None]:
     updater, sharing = _updater(recipe, roles), devices.Devices.of(axis_name, params, ())
-    statistics.check_shapes(state, jax.eval_shape(updater.init, jax.random.key(0)))
+    fresh = functools.partial(updater.init, jax.random.key(0), [a.dtype for a in params.values()])
+    statistics.check_shapes(state, jax.eval_shape(fresh))
     devices.check_shared("The gradient", grads, sharing.axes)
 
     def placed(leaves: Leaves) -> Leaves:
         return leaves if sharing.mesh is None else propagation.sharded_like(leaves, params)
 
-    direction, new = updater.update(placed(grads), state, sharing)
-    steps, taken = pace.steps(roles, groups, placed(direction), params, state.steps), new.steps
-    steps = {i: jnp.where(taken > state.steps, a, jnp.nan) for i, a in steps.items()}
+    direction, new = updater.update(placed(grads), state, params, sharing)
+    steps, new = pace.steps(roles, groups, placed(direction), params, state, new)
+    steps = {i: jnp.where(new.steps > state.steps, a, jnp.nan) for i, a in steps.items()}
     return {i: a.astype(grads[i].dtype) for i, a in steps.items()}, new, None

@@ -1,17 +1,20 @@
 """Muon's update, in coordinates that two Kronecker factors have half whitened.
 
-For each hidden block, with its factors `A` and `B` scaled to a mean eigenvalue of 1:
+For each hidden block, with its gradient `G` and its factors `A` and `B`, which are scaled to a mean
+eigenvalue of 1:
 
-    M = β M + (1 - β) G          X = β M + (1 - β) G
+    M = β M + (1 - β) G          S = a S + (1 - a) G
+    X = (1 - c) (β M + (1 - β) G) + c S
     L = (A + ρ I)^(-1/4)         R = (B + ρ I)^(-1/4)
     Z = L msign(L X R) R         direction = Z / rms(Z) / √fan_in
 
-All other parameters take Adam's step. docs/tuning.md gives the reasons for the constants.
+All other parameters take Adam's step. Each parameter is measured in its own unit (`starts.py`), and
+the gradient in that of its usual norm. docs/tuning.md gives the reasons for the constants.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,29 +28,32 @@ from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.kernels import polar
-from kfac_tags.kernels.reductions import dot
 from kfac_tags.kernels.stacks import Operands, map_stacked
-from kfac_tags.optim.orthogonal import whitening
+from kfac_tags.optim.orthogonal import clipping, defaults, rounding, starts, whitening
 from kfac_tags.optim.orthogonal.roles import Roles
+from kfac_tags.optim.orthogonal.starts import Start
 from kfac_tags.optim.orthogonal.whitening import Pairs
 from kfac_tags.optim.schedules import Due, Setting, is_due, value_at, when
 
-ADAM_DECAY, ADAM_EPSILON = 0.95, 1e-8
-DECAY, ROOT_PERIOD = 0.95, 32
+ADAM_EPSILON = 1e-12  # beside a gradient whose norm is about 1
+ROOT_PERIOD = 32
 
 
 class OrthogonalState(NamedTuple):
-    """Only hidden blocks have sums and roots."""
+    """Only hidden blocks have sums and roots. `adopt` migrates the states of format 1."""
 
     steps: Array  # the steps that were not skipped
     key: Array  # raw key data, which any checkpoint format can hold
     sums: EstimatorState
     roots: Pairs  # `L` and `R`
-    first_moments: dict[str, Array]  # `M`, for every trained leaf
-    second_moments: dict[str, Array]  # for the leaves that take Adam's step
+    first_moments: dict[str, Array]  # `M`
+    slow_moments: dict[str, Array]  # `S` in hidden blocks, and Adam's second moment elsewhere
+    residuals: dict[str, Array]  # the steps that rounding still holds back, if any leaf has 16 bits
+    starts: dict[str, Start]
+    usual_norm: Array  # of the gradient; it is zero until a gradient has not been
 
 
-MOMENTS = ("first_moments",)  # the fields that hold an array for every trained leaf
+MOMENTS = ("first_moments", "slow_moments", "residuals")  # the fields that are like the parameters
 
 
 def roots_due(count: Array, period: int | None) -> Due:
@@ -64,31 +70,41 @@ class OrthogonalUpdate:
 
     roles: Roles
     momentum: Setting
+    slow_momentum: Callable[[Array], tuple[Any, Any]]  # gives `a` and `c` at a step
     damping: Setting
-    decay: float = DECAY
-    curvature_period: int = 1
-    inverse_period: int | None = None
+    decay: float
+    curvature_period: int
+    inverse_period: int | None
 
-    def init(self, key: Array) -> OrthogonalState:
-        """The state before the first step. `key` is kept for factors that need random signs."""
+    def init(self, key: Array, dtypes: Sequence[Any]) -> OrthogonalState:
+        """The state before the first step.
+
+        Args:
+            key: is kept for factors that need random signs.
+            dtypes: those of the parameters that the steps will be added to.
+        """
         layout = self.roles.layout
 
-        def zeros(leaves: Iterable[int]) -> dict[str, Array]:
-            return layout.named({i: jnp.zeros(layout.shapes[i], layout.dtype) for i in leaves})
+        def zeros(dtype: Any) -> dict[str, Array]:
+            return layout.named({i: jnp.zeros(layout.shapes[i], dtype) for i in layout.trained})
 
         return OrthogonalState(
             jnp.zeros((), jnp.int32),
             jax.random.bits(key, (2,), jnp.uint32),
             statistics.empty_state(self.roles.hidden),
             whitening.identities(layout),
-            zeros(sorted(layout.trained)),
-            zeros(layout.diagonals),
+            zeros(layout.dtype),
+            zeros(layout.dtype),
+            zeros(rounding.RESIDUAL_DTYPE) if any(map(rounding.is_narrow, dtypes)) else {},
+            layout.named(starts.unseen(self.roles)),
+            jnp.zeros((), layout.dtype),
         )
 
     def update(
         self,
         gradient: Leaves,
         state: OrthogonalState,
+        params: Leaves,
         devices: Devices = ONE,
         sums: EstimatorState | None = None,
         healthy: Due = True,
@@ -100,48 +116,98 @@ class OrthogonalUpdate:
             sums: this step's running sums, in place of those that the gradient gives.
             healthy: False skips the step, as does a gradient that is not finite.
         """
-        layout, count = self.roles.layout, state.steps
-        gradient = {i: a.astype(layout.dtype) for i, a in gradient.items()}
-        healthy = jnp.isfinite(dot(gradient, gradient)) & formats.is_usable(state.sums) & healthy
+        roles, layout, count = self.roles, self.roles.layout, state.steps
+        before = layout.numbered(state.starts)
+        with jax.named_scope("starts"):
+            known = starts.completed(roles, before, params)
+        units = {i: starts.unit(roles, known, i) for i in gradient}
+        gradient = {i: a.astype(layout.dtype) * units[i] for i, a in gradient.items()}
+        gradient, usual_norm = clipping.normalised(gradient, state.usual_norm, count)
+        healthy = jnp.isfinite(usual_norm) & formats.is_usable(state.sums) & healthy
+        gradient = {i: jnp.where(healthy, a, 0) for i, a in gradient.items()}
+
+        sums, roots = self._whitening(gradient, state, devices, sums, healthy)
+        beta = value_at(self.momentum, count, layout.dtype)
+        slow_decay, share = (jnp.asarray(a, layout.dtype) for a in self.slow_momentum(count))
+
+        def averaged(old: Array, new: Array, decay: Any) -> Array:
+            decay = jnp.where(healthy, decay, 1).astype(layout.dtype)
+            return decay * old + (1 - decay) * new
+
+        def slow_moment(i: int, old: Array) -> Array:
+            takes_adams_step = i in layout.diagonals and layout.outside_blocks(i)
+            # As a running mean of its first values, the second moment has no bias to correct.
+            seen = jnp.where(before[i].origin == starts.UNSEEN, 0, count).astype(layout.dtype)
+            decay = jnp.minimum(defaults.ADAM_DECAY, seen / (seen + 1))
+            second = averaged(old, gradient[i] ** 2, decay)
+            return jnp.where(takes_adams_step, second, averaged(old, gradient[i], slow_decay))
+
+        first = layout.numbered(state.first_moments)
+        first = {i: averaged(a, gradient[i], beta) for i, a in first.items()}
+        slow = {i: slow_moment(i, a) for i, a in layout.numbered(state.slow_moments).items()}
+        ahead = {i: beta * first[i] + (1 - beta) * g for i, g in gradient.items()}
+        mixed = {i: (1 - share) * a + share * slow[i] for i, a in ahead.items()}
+        orthogonal = self._orthogonalised(mixed, gradient, roots, devices)
+
+        def adam(i: int) -> Array:
+            size = roles.adam_sizes[i] / (1 - beta ** (count + 1).astype(layout.dtype))
+            return size * first[i] / (jnp.sqrt(slow[i]) + ADAM_EPSILON)
+
+        direction = layout.assemble(orthogonal.__getitem__, adam)
+        known, usual_norm = jax.tree.map(
+            functools.partial(jnp.where, healthy), (known, usual_norm), (before, state.usual_norm)
+        )
+        new = state._replace(
+            steps=count + healthy,
+            sums=sums,
+            roots=roots,
+            first_moments=layout.named(first),
+            slow_moments=layout.named(slow),
+            starts=layout.named(known),
+            usual_norm=usual_norm,
+        )
+        return {i: a * units[i] for i, a in direction.items()}, new
+
+    def _whitening(
+        self,
+        gradient: Leaves,
+        state: OrthogonalState,
+        devices: Devices,
+        sums: EstimatorState | None,
+        healthy: Array,
+    ) -> tuple[EstimatorState, Pairs]:
+        """The running sums and their roots, each renewed if that is due."""
 
         def with_gradient() -> EstimatorState:
-            new = whitening.gradient_sums(layout, gradient, devices)
+            new = whitening.gradient_sums(self.roles.layout, gradient, devices)
             return statistics.accumulate(state.sums, new, self.decay, healthy)
 
         with jax.named_scope("factors"):
             if sums is None:
-                due = is_due(count, self.curvature_period, 1)
+                due = is_due(state.steps, self.curvature_period, 1)
                 sums = when(due, with_gradient, lambda: state.sums)
         with jax.named_scope("roots"):
-            renew = functools.partial(whitening.roots, sums, state.roots, self.damping, count)
-            due = healthy & roots_due(count, self.inverse_period)
-            roots = when(due, lambda: renew(devices), lambda: state.roots)
+            renew = functools.partial(whitening.roots, sums, state.roots, self.damping, state.steps)
+            due = healthy & roots_due(state.steps, self.inverse_period)
+            return sums, when(due, lambda: renew(devices), lambda: state.roots)
 
-        def averaged(old: dict[str, Array], new: Leaves, decay: Any) -> Leaves:
-            decay = jnp.where(healthy, decay, 1).astype(layout.dtype)
-            new = {i: jnp.where(healthy, a, 0) for i, a in new.items()}
-            return {i: decay * old[layout.names[i]] + (1 - decay) * a for i, a in new.items()}
+    def _orthogonalised(
+        self, momentum: Leaves, gradient: Leaves, roots: Pairs, devices: Devices
+    ) -> Mapping[Block, Array]:
+        """The direction of each hidden block.
 
-        beta = value_at(self.momentum, count, layout.dtype)
-        first = averaged(state.first_moments, gradient, beta)
-        squares = {i: gradient[i] ** 2 for i in layout.diagonals}
-        second = averaged(state.second_moments, squares, ADAM_DECAY)
+        A row or a column without a gradient, such as those of an idle expert, stays where it is.
+        Orthogonalising would bring its fading momentum back to full size at every step.
+        """
+        blocks, dtype = self.roles.layout.blocks, self.roles.layout.dtype
+        operands = [(b.source.gather(momentum, dtype), *roots[b.name]) for b in blocks]
 
-        ahead = {i: beta * first[i] + (1 - beta) * g for i, g in gradient.items()}
-        operands = [(b.source.gather(ahead, layout.dtype), *roots[b.name]) for b in layout.blocks]
-        unit = dict(zip(layout.blocks, polar.evaluate(_unit_steps(devices), operands)))
+        def sized(block: Block, step: Array) -> Array:
+            nonzero = block.source.gather(gradient, dtype) != 0
+            is_active = nonzero.any(1, keepdims=True) & nonzero.any(2, keepdims=True)
+            return jnp.where(is_active, self.roles.block_sizes[block] * step, 0)
 
-        def of_block(block: Block) -> Array:
-            return self.roles.of_blocks[block] * unit[block]
-
-        def adam(i: int) -> Array:
-            taken = (count + 1).astype(layout.dtype)
-            root = jnp.sqrt(second[i] / (1 - ADAM_DECAY**taken))
-            return self.roles.of_leaves[i] / (1 - beta**taken) * first[i] / (root + ADAM_EPSILON)
-
-        moments = layout.named(first), layout.named(second)
-        new = OrthogonalState(count + healthy, state.key, sums, roots, *moments)
-        return layout.assemble(of_block, adam), new
+        return dict(zip(blocks, map(sized, blocks, polar.evaluate(_unit_steps(devices), operands))))
 
 
 def _unit_steps(devices: Devices) -> polar.Formula:

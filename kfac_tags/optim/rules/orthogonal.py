@@ -1,6 +1,7 @@
 """The orthogonal update as a rule, which can also take K-FAC's factors from the layers."""
 
 import dataclasses
+import functools
 
 from jax import Array
 
@@ -12,6 +13,7 @@ from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure, measure_gradient
 from kfac_tags.estimation.moments import Measurement
 from kfac_tags.optim.observation import Observation, Request
+from kfac_tags.optim.orthogonal import defaults
 from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
 from kfac_tags.optim.orthogonal.update import OrthogonalState, OrthogonalUpdate
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
@@ -25,21 +27,30 @@ class Orthogonal(Rule[OrthogonalState]):
     """Orthogonalises the momentum of each hidden block between the roots of its factors.
 
     Attributes:
+        momentum: None stands for the default, which is a fast and a slow one.
         factors: "gradient" or "layers".
         has_mode: whether the layers' output factors take the backward pass that `mode` names, and
             not the gradient's own.
+        takes_steps: whether its state serves the steps too, and not only the directions.
     """
 
     wide_factors = "blocks"
 
-    momentum: Setting
+    total_steps: defaults.Length
+    momentum: Setting | None
     damping: Setting
     factors: str
     has_mode: bool
+    takes_steps: bool
 
     @property
     def reads_layers(self) -> bool:
         return self.factors == "layers"
+
+    @property
+    def fast_momentum(self) -> Setting:
+        """The user's `momentum`, or the faster of the two default ones."""
+        return defaults.MOMENTUM if self.momentum is None else self.momentum
 
     @property
     def _period(self) -> int:
@@ -48,8 +59,10 @@ class Orthogonal(Rule[OrthogonalState]):
 
     def updater(self, roles: Roles) -> OrthogonalUpdate:
         """What turns gradients into directions for parameters with these `roles`."""
+        slow = functools.partial(defaults.slow_momentum, self.total_steps)
+        momenta = self.fast_momentum, slow if self.momentum is None else lambda _: (1.0, 0.0)
         periods = self._period, self.inverse_period
-        return OrthogonalUpdate(roles, self.momentum, self.damping, self.decay, *periods)
+        return OrthogonalUpdate(roles, *momenta, self.damping, self.decay, *periods)
 
     def _update(self, analysis: Analysis) -> OrthogonalUpdate:
         return self.updater(assign_roles(analysis.match, analysis.layout))
@@ -58,7 +71,8 @@ class Orthogonal(Rule[OrthogonalState]):
         return self._update(analysis).roles.hidden
 
     def init(self, analysis: Analysis, key: Array) -> OrthogonalState:
-        return self._update(analysis).init(key)
+        dtypes = [var.dtype for var in analysis.params.values() if self.takes_steps]
+        return self._update(analysis).init(key, dtypes)
 
     def due(self, state: OrthogonalState, early: Due = False) -> RefreshDue:
         return RefreshDue(self.reads_layers and is_due(state.steps, self._period, 1))
@@ -86,5 +100,5 @@ class Orthogonal(Rule[OrthogonalState]):
     ) -> tuple[Leaves, OrthogonalState]:
         batch, sums = observed.batch, observed.sums if self.reads_layers else None
         return self._update(batch.analysis).update(
-            gradient, state, batch.devices, sums, observed.healthy
+            gradient, state, batch.params, batch.devices, sums, observed.healthy
         )
