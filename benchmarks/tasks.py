@@ -84,9 +84,9 @@ def _tied() -> Task:
     )
 
 
-def _against_muon(model: str, batch: int, steps: int, first: Settings) -> Task:
-    init = functools.partial(models.init_transformer, **TRANSFORMERS[model])
-    return language(init, {"Muon": Plan(batch, steps, first)}, held_out=2048)
+def _against_muon(name: str) -> Task:
+    init = functools.partial(models.init_transformer, **TRANSFORMERS[name.split("-")[0]])
+    return language(init, {"Muon": LENGTHS[name]}, held_out=2048)
 
 
 def _classification(model: Callable[[Any, Any], jax.Array]) -> race.Loss:
@@ -130,9 +130,9 @@ def _resnet() -> Task:
         lambda params: float(compiled(params, held_out)),
         "held-out loss",
         {
-            "AdamW": Plan(64, 4000, Settings(0.016, 0.9, 0.03)),
-            "Muon": Plan(64, 3600, Settings(0.016, 0.95, 0.1)),
-            "SOAP": Plan(64, 3600, Settings(0.016, 0.9, 0.03)),
+            "AdamW": Plan(64, 1000, Settings(1e-2)),
+            "Muon": Plan(64, 920, Settings(1e-2)),
+            "SOAP": Plan(64, 880, Settings(1e-2)),
         },
     )
 
@@ -169,14 +169,13 @@ TASKS: dict[str, Callable[[], Task]] = {
     "convnet": _convnet,
     "lora": _lora,
 }
-# Muon's batch size, steps and first settings in a short run, a run of large batches and a long run.
+# Muon's plans in a short run, a run of large batches and a long run of each transformer.
 LENGTHS = {
-    "short": (16, 800, Settings(0.016, 0.9, 0.1)),
-    "large": (64, 650, Settings(0.016, 0.9, 0.1)),
-    "long": (16, 5200, Settings(0.01, 0.95, 0.1)),
+    "small-short": Plan(16, 800, Settings(0.016, 0.9, 0.1)),
+    "small-large": Plan(64, 650, Settings(0.04, 0.8, 0.1)),
+    "small-long": Plan(16, 5200, Settings(0.016, 0.9, 0.1)),
+    "tied-short": Plan(16, 800, Settings(0.025, 0.8, 0.1)),
+    "tied-large": Plan(64, 650, Settings(0.04, 0.8, 0.1)),
+    "tied-long": Plan(16, 5200, Settings(0.025, 0.9, 0.1)),
 }
-TASKS |= {
-    f"{model}-{length}": functools.partial(_against_muon, model, *plan)
-    for model in TRANSFORMERS
-    for length, plan in LENGTHS.items()
-}
+TASKS |= {name: functools.partial(_against_muon, name) for name in LENGTHS}

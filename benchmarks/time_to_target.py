@@ -17,10 +17,10 @@ import jax
 from matplotlib.figure import Figure
 
 from benchmarks.baselines import tuned
-from benchmarks.tasks import TASKS, Task
+from benchmarks.tasks import LENGTHS, TASKS, Task
 from examples import race
 
-FIRST_SHARE, RATIO, MOST_RUNS = 0.75, 1.4, 5  # our first run, and the ratio of one to the next
+FIRST_SHARE, RATIO, MOST_RUNS = 0.77, 1.25, 6  # our first run, and the ratio of one to the next
 
 
 class End(NamedTuple):
@@ -109,6 +109,7 @@ def compare(name: str, seeds: range, out: pathlib.Path) -> None:
             spread([goal.value for goal in goals], 3),
             f"{goals[0].steps}",
             spread([end.steps for end in found], 0),
+            spread([goal.steps / end.steps for goal, end in zip(goals, found)], 2),
             *(spread([end.seconds for end in each], 0) for each in (goals, found)),
             spread(steps, 2),
             spread([goal.seconds / end.seconds for goal, end in zip(goals, found)], 2),
@@ -130,9 +131,10 @@ def main() -> None:
     args = parser.parse_args()
 
     args.out.mkdir(parents=True, exist_ok=True)
-    columns = "Its result | Its steps | Ours | Its seconds | Ours | Our step in its | Times sooner"
-    print(f"| Task | Baseline | {columns} |\n" + "|---" * 9 + "|")
-    for name in [args.only] if args.only else ("transformer", "tied", "resnet"):
+    columns = "Its result | Its steps | Ours | Times fewer"
+    columns += " | Its seconds | Ours | Our step in its | Times sooner"
+    print(f"| Task | Baseline | {columns} |\n" + "|---" * 10 + "|")
+    for name in [args.only] if args.only else (*LENGTHS, "resnet"):
         compare(name, range(1, args.seeds + 1), args.out)
 
 

@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
         """The rule, given the `options` that the user passed."""
         check_choice("rule", self.rule, ("natural", "orthogonal", "spring"))
         factors = self._choose_factors(options)
-        usual = defaults.FACTOR_DECAY if factors == "gradient" else LAYERS_DECAY
+        usual = defaults.factor_decay(self.total_steps) if factors == "gradient" else LAYERS_DECAY
         periods = self.curvature_period, self.inverse_period
         refreshing = *periods, usual if self.decay is None else self.decay
         if self.rule == "orthogonal":
@@ -97,7 +97,7 @@ def complete(given: Settings, rule: Rule, total_steps: int | None) -> Settings:
                 f"`norm_constraint` ({here()}) bounds a natural gradient, and the orthogonal "
                 'rule\'s steps have a fixed size. Leave it out, or pass rule="natural".'
             )
-        return Settings(1.0, rule.fast_momentum, rule.damping, None, repeats_last_step=False)
+        return Settings(1.0, 0.0, rule.damping, None, repeats_last_step=False)
     if isinstance(rule, Spring):
         if given.rate is None:
             raise _untuned("learning_rate", "0.05 for a wavefunction or 1 for least squares")

@@ -107,7 +107,7 @@ def take_paced_step(
     roles, due = assign_roles(batch.analysis.match, batch.analysis.layout), rule.due(state)
     rate, momentum, damping = (
         value_at(setting, count, roles.layout.dtype)
-        for setting in (pace.rate, rule.fast_momentum, rule.damping)
+        for setting in (pace.rate, rule.momenta(count).fast, rule.damping)
     )
     observed = observe(objective, rule.request(state, batch, due), with_excess=False)
     gradient = batch.like_parameters(observed.evaluation.gradient)

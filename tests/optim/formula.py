@@ -41,6 +41,10 @@ def msign(matrix):
     return (u * s) @ vt
 
 
+def unit(matrix):
+    return matrix / jnp.sqrt(jnp.mean(matrix**2))
+
+
 def root(factor):
     values, vectors = jnp.linalg.eigh(factor)
     return (vectors * (values / values.mean() + RHO) ** -0.25) @ vectors.T
@@ -62,7 +66,7 @@ def usual_rms(name, p):
     return fan_ins.get(name, 1) ** -0.5
 
 
-def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0)):
+def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0), adam_beta=BETA, length=1000):
     """`update` takes the `rows` of the layers' factors, in place of the gradient's.
 
     `slow` gives the decay and the share of the slow momentum.
@@ -84,28 +88,28 @@ def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0)):
         g = {k: units[k] * g[k] / jnp.maximum(usual, norm / 2) for k in g}
         usual *= jnp.minimum(norm / usual, 10) ** jnp.maximum(1 / (t + 1.0), 0.05)
 
-        decay = 0.97 if rows is None else 0.8
+        decay = 1 - 0.05 * (200 / length) ** 0.5 if rows is None else 0.8
         if rows is None:
             scaled = {k: a / jnp.linalg.norm(a) for k, a in blocks(g).items()}
             rows = {k: (a.T, a) for k, a in scaled.items()}
         added = lambda old, a: jnp.where(t % 2 == 0, decay * old + a.T @ a, old)
         factors = jax.tree.map(added, factors, rows)
         roots = jax.tree.map(lambda a, old: jnp.where(t % 3 == 0, root(a), old), factors, roots)
-        (a, c), second = slow(t), jnp.minimum(0.985, t / (t + 1.0))
-        mean = {k: beta * mean[k] + (1 - beta) * g[k] for k in g}
+        (a, c), second = slow(t), jnp.minimum(1 - 10 / length, t / (t + 1.0))
+        betas = {k: beta if k in ("w", "v") or (k == "b" and "w" in p) else adam_beta for k in g}
+        mean = {k: betas[k] * mean[k] + (1 - betas[k]) * g[k] for k in g}
         old = {k: a * old[k] + (1 - a) * g[k] for k in g}
         square = {k: second * square[k] + (1 - second) * g[k] ** 2 for k in g}
 
-        step = {k: mean[k] / (1 - beta ** (t + 1)) / jnp.sqrt(square[k]) for k in g}
+        step = {k: mean[k] / (1 - adam_beta ** (t + 1)) / jnp.sqrt(square[k]) for k in g}
         step = {k: (4**-0.5 if k == "head" else VECTOR) * step[k] for k in g}
         mixed = {k: (1 - c) * (beta * mean[k] + (1 - beta) * g[k]) + c * old[k] for k in g}
         for k, x in blocks(mixed).items():
             left, right = roots[k]
-            z = left @ msign(left @ x @ right) @ right
-            z /= jnp.sqrt(jnp.mean(z**2) * len(p[k]))
+            plain, w = msign(left @ x @ right), min(1000 / length, 1) ** (1 / 3)
+            z = unit(w * unit(left @ plain @ right) + (1 - w) * unit(plain)) / len(p[k]) ** 0.5
             step |= {k: z[: len(p[k])]} | ({"b": z[-1]} if len(z) > len(p[k]) else {})
-        rate = learning_rate(t) if callable(learning_rate) else learning_rate
-        moves = {k: -rate * (units[k] * step[k] + DECAY * p[k]) for k in g}
+        moves = {k: -learning_rate * (units[k] * step[k] + DECAY * p[k]) for k in g}
         return updates | moves, (t + 1, usual, units, mean, old, square, factors, roots)
 
     return optax.GradientTransformation(init, update)

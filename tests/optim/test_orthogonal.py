@@ -201,8 +201,9 @@ def test_total_steps_warms_up_decays_to_zero_and_then_goes_on_slowly():
 @pytest.mark.usefixtures("x64")
 def test_the_default_momentum_is_a_fast_and_a_slow_one():
     (params, xs), fixed = problem(), SETTINGS | {"momentum": None, "decoupled_decay": DECAY}
-    tx = kt.orthogonal(loss, params, xs[0], total_steps=1400, learning_rate=lambda _: RATE, **fixed)
-    expected = formula.textbook(beta=0.7, slow=lambda t: (1 - 35 / 1400, 0.5 * t / 420))
+    tx = kt.orthogonal(loss, params, xs[0], total_steps=1600, learning_rate=lambda _: RATE, **fixed)
+    slow = lambda t: (1 - 35 / 1600, 0.6 * t * 3.5 / 1600)
+    expected = formula.textbook(beta=0.7, slow=slow, adam_beta=0.85, length=1600)
     found, expected = (formula.trained(each, params, xs)[0] for each in (tx, expected))
     assert_close(found, expected, 1e-7)
 

@@ -4,33 +4,47 @@ The length is None if it is not known. It is an array inside `optax.inject_hyper
 docs/tuning.md gives the reasons for the constants.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags.optim.schedules import Setting
+
 Length = int | Array | None
 
-DAMPING, FACTOR_DECAY, ADAM_DECAY = 0.02, 0.97, 0.985
-MOMENTUM = 0.7
-# The peak rate and the weight decay in a short run. Both fall in longer ones.
-_PEAK, _WEIGHT_DECAY, _SHORT_RUN = 0.1, 0.06, 200
+DAMPING = 0.02
+# Most settings have one value up to this many steps, and then follow a power of the length.
+_SHORT_RUN, _OPEN_RUN = 200, 1000  # the second stands in for a length that is not known
 _WARM_UP = 0.03  # the part of a run in which the rate rises
 _OPEN_WARM_UP = 10  # steps, in a run of unknown length
 _OVERTIME = 0.1  # the largest part of the peak rate after `total_steps`
-_SLOW_SHARE, _SLOW_RAMP = 0.5, 0.3  # its largest share, and the part of the run until it has that
-_SLOW_SPANS, _LEAST_SLOW_SPAN = 35, 20  # the spans of the slow momentum in a run, and their steps
+# The slow momentum averages over a span of steps, so many of which make up the run.
+_SLOW_SPANS, _LEAST_SLOW_SPAN, _MOST_SLOW_SPAN = 35, 20, 500
+_SLOW_SHARE, _SLOW_RAMP = 0.6, 10  # its largest share, and the spans until it has that
 # The largest step of a pretrained parameter over its own size, as a part of the default rate.
-FINE_TUNING_HIDDEN, FINE_TUNING_OTHERS = 0.05, 0.02
+FINE_TUNING_HIDDEN, FINE_TUNING_OTHERS = 0.035, 0.02
 
 
-def _shrinkage(steps: Any, power: float) -> Array:
-    return jnp.maximum(steps / _SHORT_RUN, 1) ** -power
+class Momenta(NamedTuple):
+    """The decays of the running averages in one step, and the share of the slow one."""
+
+    fast: Any
+    slow: Any
+    slow_share: Any
+    adam_first: Any
+    adam_second: Any
+
+
+def _shrinkage(steps: Any, power: float) -> Any:
+    """1 in a short run, and less in a longer one. A plain number stays one, also under `jit`."""
+    ratio = (_OPEN_RUN if steps is None else steps) / _SHORT_RUN
+    return (jnp.maximum(ratio, 1) if isinstance(ratio, Array) else max(ratio, 1)) ** -power
 
 
 def peak_rate(total_steps: Length) -> Any:
     """The largest learning rate of the run."""
-    return _PEAK / 2 if total_steps is None else _PEAK * _shrinkage(total_steps, 1 / 3)
+    return 0.05 if total_steps is None else 0.1 * _shrinkage(total_steps, 0.3)
 
 
 def schedule(total_steps: Length, count: Array) -> Array:
@@ -46,18 +60,36 @@ def schedule(total_steps: Length, count: Array) -> Array:
     return jnp.where(used < 1, planned, jnp.minimum(used - 1, _OVERTIME * used**-0.5))
 
 
-def slow_momentum(total_steps: Length, count: Array) -> tuple[Any, Any]:
-    """The decay of the slow momentum, and its share in step `count`.
+def momenta(total_steps: Length, momentum: Setting | None, count: Array) -> Momenta:
+    """A longer run has time to average more batches. The user's `momentum` is the only one.
 
-    Its share rises slowly, since the first gradients soon say nothing of the later ones. A run of
-    unknown length is taken to be half over.
+    The slow momentum's share rises slowly, since the first gradients say little of the later ones.
     """
-    length = 2.0 * count + _SHORT_RUN if total_steps is None else total_steps
-    span = jnp.maximum(length / _SLOW_SPANS, _LEAST_SLOW_SPAN)
-    ramp = jnp.maximum(_SLOW_RAMP * length, 3 * span)
-    return 1 - 1 / span, _SLOW_SHARE * jnp.minimum(count / ramp, 1)
+    adam_second = 1 - jnp.maximum(0.05 * _shrinkage(total_steps, 1), 1e-3)
+    if momentum is not None:
+        given = momentum(count) if callable(momentum) else momentum
+        return Momenta(given, 1.0, 0.0, given, adam_second)
+    length = _OPEN_RUN if total_steps is None else total_steps
+    span = jnp.clip(length / _SLOW_SPANS, _LEAST_SLOW_SPAN, _MOST_SLOW_SPAN)
+    share = _SLOW_SHARE * jnp.minimum(count / (_SLOW_RAMP * span), 1)
+    adam_first = 1 - jnp.maximum(0.3 * _shrinkage(total_steps, 1 / 3), 0.1)
+    return Momenta(0.7, 1 - 1 / span, share, adam_first, adam_second)
+
+
+def whitened_share(total_steps: Length) -> Any:
+    """The share of a step that the roots multiply again, after it has been orthogonalised.
+
+    They lengthen it where the gradient is small. A long run has learned much of what lies there,
+    and finds mostly noise.
+    """
+    return jnp.clip(_shrinkage(total_steps, 1 / 3) / _shrinkage(None, 1 / 3), 0.5, 1)
+
+
+def factor_decay(total_steps: Length) -> Any:
+    """What is left of the gradient's factors after each step."""
+    return 1 - 0.05 * _shrinkage(total_steps, 1 / 2)
 
 
 def weight_decay(total_steps: Length) -> Any:
     """The decoupled decay of the hidden blocks."""
-    return 0.0 if total_steps is None else _WEIGHT_DECAY * _shrinkage(total_steps, 1 / 4)
+    return 0.0 if total_steps is None else 0.05 * _shrinkage(total_steps, 1 / 4)

@@ -6,7 +6,8 @@ eigenvalue of 1:
     M = β M + (1 - β) G          S = a S + (1 - a) G
     X = (1 - c) (β M + (1 - β) G) + c S
     L = (A + ρ I)^(-1/4)         R = (B + ρ I)^(-1/4)
-    Z = L msign(L X R) R         direction = Z / rms(Z) / √fan_in
+    O = msign(L X R)             Z = w unit(L O R) + (1 - w) unit(O)
+    direction = unit(Z) / √fan_in,    where unit(Z) = Z / rms(Z)
 
 All other parameters take Adam's step. Each parameter is measured in its own unit (`starts.py`), and
 the gradient in that of its usual norm. docs/tuning.md gives the reasons for the constants.
@@ -33,7 +34,7 @@ from kfac_tags.optim.orthogonal import clipping, defaults, rounding, starts, whi
 from kfac_tags.optim.orthogonal.roles import Roles
 from kfac_tags.optim.orthogonal.starts import Start
 from kfac_tags.optim.orthogonal.whitening import Pairs
-from kfac_tags.optim.schedules import Due, Setting, is_due, value_at, when
+from kfac_tags.optim.schedules import Due, Setting, is_due, when
 
 ADAM_EPSILON = 1e-12  # beside a gradient whose norm is about 1
 ROOT_PERIOD = 32
@@ -69,8 +70,8 @@ class OrthogonalUpdate:
     """Turns gradients into directions, which keep their sign, for a rate of 1."""
 
     roles: Roles
-    momentum: Setting
-    slow_momentum: Callable[[Array], tuple[Any, Any]]  # gives `a` and `c` at a step
+    momenta: Callable[[Array], defaults.Momenta]  # of the step count
+    whitened_share: Any  # `w`
     damping: Setting
     decay: float
     curvature_period: int
@@ -127,30 +128,35 @@ class OrthogonalUpdate:
         gradient = {i: jnp.where(healthy, a, 0) for i, a in gradient.items()}
 
         sums, roots = self._whitening(gradient, state, devices, sums, healthy)
-        beta = value_at(self.momentum, count, layout.dtype)
-        slow_decay, share = (jnp.asarray(a, layout.dtype) for a in self.slow_momentum(count))
+        beta, slow_decay, share, adam_first, adam_second = (
+            jnp.asarray(a, layout.dtype) for a in self.momenta(count)
+        )
 
         def averaged(old: Array, new: Array, decay: Any) -> Array:
             decay = jnp.where(healthy, decay, 1).astype(layout.dtype)
             return decay * old + (1 - decay) * new
 
-        def slow_moment(i: int, old: Array) -> Array:
+        def by_role(i: int, in_blocks: Array, elsewhere: Array) -> Array:
             takes_adams_step = i in layout.diagonals and layout.outside_blocks(i)
+            return jnp.where(takes_adams_step, elsewhere, in_blocks)
+
+        def slow_moment(i: int, old: Array) -> Array:
             # As a running mean of its first values, the second moment has no bias to correct.
             seen = jnp.where(before[i].origin == starts.UNSEEN, 0, count).astype(layout.dtype)
-            decay = jnp.minimum(defaults.ADAM_DECAY, seen / (seen + 1))
-            second = averaged(old, gradient[i] ** 2, decay)
-            return jnp.where(takes_adams_step, second, averaged(old, gradient[i], slow_decay))
+            second = averaged(old, gradient[i] ** 2, jnp.minimum(adam_second, seen / (seen + 1)))
+            return by_role(i, averaged(old, gradient[i], slow_decay), second)
 
         first = layout.numbered(state.first_moments)
-        first = {i: averaged(a, gradient[i], beta) for i, a in first.items()}
+        first = {
+            i: averaged(a, gradient[i], by_role(i, beta, adam_first)) for i, a in first.items()
+        }
         slow = {i: slow_moment(i, a) for i, a in layout.numbered(state.slow_moments).items()}
         ahead = {i: beta * first[i] + (1 - beta) * g for i, g in gradient.items()}
         mixed = {i: (1 - share) * a + share * slow[i] for i, a in ahead.items()}
         orthogonal = self._orthogonalised(mixed, gradient, roots, devices)
 
         def adam(i: int) -> Array:
-            size = roles.adam_sizes[i] / (1 - beta ** (count + 1).astype(layout.dtype))
+            size = roles.adam_sizes[i] / (1 - adam_first ** (count + 1).astype(layout.dtype))
             return size * first[i] / (jnp.sqrt(slow[i]) + ADAM_EPSILON)
 
         direction = layout.assemble(orthogonal.__getitem__, adam)
@@ -207,18 +213,23 @@ class OrthogonalUpdate:
             is_active = nonzero.any(1, keepdims=True) & nonzero.any(2, keepdims=True)
             return jnp.where(is_active, self.roles.block_sizes[block] * step, 0)
 
-        return dict(zip(blocks, map(sized, blocks, polar.evaluate(_unit_steps(devices), operands))))
+        steps = polar.evaluate(_unit_steps(self.whitened_share, devices), operands)
+        return dict(zip(blocks, map(sized, blocks, steps)))
 
 
-def _unit_steps(devices: Devices) -> polar.Formula:
+def _unit_steps(whitened_share: Any, devices: Devices) -> polar.Formula:
     def of_blocks(msign: polar.Sign, blocks: Sequence[Operands]) -> list[Array]:
-        return map_stacked(functools.partial(_unit_step, msign), blocks, devices)
+        return map_stacked(functools.partial(_unit_step, msign, whitened_share), blocks, devices)
 
     return of_blocks
 
 
-def _unit_step(msign: polar.Sign, momentum: Array, left: Array, right: Array) -> Array:
-    """`Z / rms(Z)` for a stack [group, in, out]. A group of zeros stays zero."""
+def _unit_step(msign: polar.Sign, share: Any, momentum: Array, left: Array, right: Array) -> Array:
+    """`unit(Z)` for a stack [group, in, out]. A group of zeros stays zero."""
+
+    def unit(stack: Array) -> Array:
+        return per_group(stack, stack[0].size ** 0.5 * polar.inverse_norms(stack))
+
     roots = Kronecker.of((left, right))
-    step = roots.multiply(msign(roots.multiply(momentum)))
-    return per_group(step, step[0].size ** 0.5 * polar.inverse_norms(step)).astype(step.dtype)
+    plain = msign(roots.multiply(momentum))
+    return unit(share * unit(roots.multiply(plain)) + (1 - share) * unit(plain)).astype(plain.dtype)

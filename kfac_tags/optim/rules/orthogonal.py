@@ -1,7 +1,6 @@
 """The orthogonal update as a rule, which can also take K-FAC's factors from the layers."""
 
 import dataclasses
-import functools
 
 from jax import Array
 
@@ -47,10 +46,9 @@ class Orthogonal(Rule[OrthogonalState]):
     def reads_layers(self) -> bool:
         return self.factors == "layers"
 
-    @property
-    def fast_momentum(self) -> Setting:
-        """The user's `momentum`, or the faster of the two default ones."""
-        return defaults.MOMENTUM if self.momentum is None else self.momentum
+    def momenta(self, count: Array) -> defaults.Momenta:
+        """The decays of the running averages at step `count`."""
+        return defaults.momenta(self.total_steps, self.momentum, count)
 
     @property
     def _period(self) -> int:
@@ -59,10 +57,9 @@ class Orthogonal(Rule[OrthogonalState]):
 
     def updater(self, roles: Roles) -> OrthogonalUpdate:
         """What turns gradients into directions for parameters with these `roles`."""
-        slow = functools.partial(defaults.slow_momentum, self.total_steps)
-        momenta = self.fast_momentum, slow if self.momentum is None else lambda _: (1.0, 0.0)
         periods = self._period, self.inverse_period
-        return OrthogonalUpdate(roles, *momenta, self.damping, self.decay, *periods)
+        share = defaults.whitened_share(self.total_steps)
+        return OrthogonalUpdate(roles, self.momenta, share, self.damping, self.decay, *periods)
 
     def _update(self, analysis: Analysis) -> OrthogonalUpdate:
         return self.updater(assign_roles(analysis.match, analysis.layout))
