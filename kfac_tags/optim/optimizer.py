@@ -38,7 +38,8 @@ class Optimizer:
     """K-FAC for `loss(params, *args, **kwargs)`, with one of three update rules.
 
     With `total_steps`, it is the orthogonal rule under its own schedule, which suits mini-batches.
-    With a layer's momentum `X`, and the inverse fourth roots `L` and `R` of its factors:
+    With a layer's momentum `X`, and the inverse fourth roots `L` and `R` of its factors, its
+    core is:
 
         Z = L msign(L X R) R,    δ = -learning_rate · Z / rms(Z) / √fan_in
 

@@ -93,7 +93,9 @@ def test_format_1_state_of_the_orthogonal_rule_is_migrated_whole(name, factors):
     # The defaults have changed, so the run goes on nearly as it did.
     before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
     found, expected = after - before, np.array(OF_KINDS[name]) - before
-    assert np.linalg.norm(found - expected) < 0.4 * np.linalg.norm(expected)
+    lengths = np.linalg.norm(found), np.linalg.norm(expected)
+    assert found @ expected > 0.9 * np.prod(lengths)
+    assert lengths[0] == pytest.approx(lengths[1], rel=0.25)
 
 
 def test_format_2_resumes_as_it_did_when_it_was_released():

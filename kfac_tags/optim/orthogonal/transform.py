@@ -60,12 +60,13 @@ def orthogonal(
 
     It traces `function` once, and so knows which weights are hidden matrices. For each of those,
     with its momentum `X` and the inverse fourth roots `L` and `R` of the running sums of `G Gᵀ` and
-    `Gᵀ G` over its gradients `G`:
+    `Gᵀ G` over its gradients `G`, the core of the rule in docs/tuning.md is:
 
         Z = L msign(L X R) R,    update = -learning_rate · (size · Z / rms(Z) + weight_decay · W)
 
-    Embeddings, output layers and vectors take Adam's step. The updates are those of
-    `Optimizer(total_steps=)`. If the gradient is not finite, they are NaN and the state stays.
+    Embeddings, output layers and vectors take Adam's step. Weights that are trained already move
+    at a rate that suits fine-tuning. The updates are those of `Optimizer(total_steps=)`. If the
+    gradient is not finite, they are NaN and the state stays.
 
     Args:
         function: the loss or only the model, as `function(params, *args)`.
