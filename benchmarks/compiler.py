@@ -37,7 +37,7 @@ gpu_device_info {
 }
 """
 LENGTH, HEAD = 256, 128  # Attention over short sequences stands in for a fused kernel.
-SHARES = {"factors": 1 / LAYERS_PERIOD, "roots": 1 / ROOT_PERIOD}
+SHARES = {"starts": 0.0, "factors": 1 / LAYERS_PERIOD, "roots": 1 / ROOT_PERIOD}
 OURS: dict[str, dict[str, Any]] = {
     "gradient": {"total_steps": 10_000, "factors": "gradient"},
     "layers": {"total_steps": 10_000, "factors": "layers"},

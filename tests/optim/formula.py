@@ -101,7 +101,7 @@ def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0), adam_beta=BET
         old = {k: a * old[k] + (1 - a) * g[k] for k in g}
         square = {k: second * square[k] + (1 - second) * g[k] ** 2 for k in g}
 
-        step = {k: mean[k] / (1 - adam_beta ** (t + 1)) / jnp.sqrt(square[k]) for k in g}
+        step = {k: mean[k] / (1 - adam_beta ** (t + 1)) / (square[k] ** 0.5 + 1e-12) for k in g}
         step = {k: (4**-0.5 if k == "head" else VECTOR) * step[k] for k in g}
         mixed = {k: (1 - c) * (beta * mean[k] + (1 - beta) * g[k]) + c * old[k] for k in g}
         for k, x in blocks(mixed).items():

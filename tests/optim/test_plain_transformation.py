@@ -72,17 +72,16 @@ def test_random_nestings_of_wrappers_give_the_updates_of_the_formula(seed):
         params, _ = problem()
         grads = {name: normal(12, *a.shape, seed=a.size) for name, a in params.items()}
 
-        def updates(make):
-            tx = functools.reduce(lambda make, pair: wrapped(make, *pair), nesting, make)(RATE)
+        def updates(factory):
+            innermost = lambda learning_rate: factory(learning_rate)
+            tx = functools.reduce(lambda make, pair: wrapped(make, *pair), nesting, innermost)(RATE)
             step = lambda state, g: tx.update(g, state, params)[::-1]
             state, found = jax.lax.scan(step, tx.init(params), grads)
-            if make is not textbook:
+            if factory is orthogonal:
                 assert_close(optax.tree_map_params(tx, lambda a: a, state), state, 0)
             return found
 
-        assert_close(
-            updates(lambda learning_rate: orthogonal(learning_rate)), updates(textbook), 1e-6
-        )
+        assert_close(updates(orthogonal), updates(textbook), 1e-6)
 
 
 @pytest.mark.usefixtures("x64")

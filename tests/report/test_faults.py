@@ -51,7 +51,7 @@ def test_earliest_iteration_of_a_scan_wins():
     assert (found.what, found.path, found.iteration) == ("output", "['second']", (1,))
 
 
-def test_transformation_gives_zeros_and_keeps_its_state():
+def test_transformation_gives_nan_and_keeps_its_state():
     params, x, loss = draw(z=(3, 4), a=(4, 2)), normal(5, 3), network(lambda h: h)
     tx = kt.scale_by_kfac(loss, x, damping=0.1, key=jax.random.key(0), curvature_period=2)
     state = tx.init(params)
@@ -60,7 +60,7 @@ def test_transformation_gives_zeros_and_keeps_its_state():
         for grads, batch in faults:
             updates, same = tx.update(grads, state, params, batch=batch)
             jax.tree.map(np.testing.assert_array_equal, same, state)
-            assert not any(np.any(a) for a in updates.values())
+            assert all(np.isnan(a).all() for a in updates.values())
         updates, state = tx.update(params, state, params, batch=x)
         assert all(np.all(np.abs(a) > 0) for a in updates.values())
 
