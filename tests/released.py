@@ -1,8 +1,8 @@
 """Stored states and curvature of the kinds that `tests/checkpointed.py` does not cover.
 
 `python -m tests.released FOLDER` saves each of them, with the results that it gives. At commit
-2a5bf73 that made `fixtures/format_1_kinds`, and `fixtures/format_2` holds the first orthogonal state
-of that format. They must never be made again: they stand for what users have stored.
+2a5bf73 that made `fixtures/format_1_kinds`, and `fixtures/format_2` holds the first orthogonal
+state of that format. They must never be made again: they stand for what users have stored.
 """
 
 import json

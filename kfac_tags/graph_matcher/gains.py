@@ -30,6 +30,8 @@ def _input_gain(use: Use, facts: Facts) -> float:
 
 def _output_gain(use: Use, facts: Facts) -> float:
     """Follows the output as long as it has one reader, which scales it or adds its bias."""
+    if use.name == "shift":  # It may end in a residual, whose scale belongs to the loss.
+        return 1.0
     gain, var = 1.0, use.node.outputs[0] if use.x is None else use.y
     while len(readers := facts.live.intersection(facts.flow.after.get(var, ()))) == 1:
         (result,) = readers

@@ -79,8 +79,8 @@ class Optimizer:
         pretrained: True, False, or the paths of the parameters that are trained already. The
             orthogonal rule moves those no faster than suits fine-tuning. By default it finds them
             from their values at the first step.
-        decay: what is left of the older batches' weight after each update of the factors. By default it
-            is 0.95 or more for the gradient's factors, and 0.8 for the layers'.
+        decay: what is left of the older batches' weight after each update of the factors. By
+            default it is 0.95 or more for the gradient's factors, and 0.8 for the layers'.
         factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
             of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
             "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.

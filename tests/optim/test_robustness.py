@@ -30,6 +30,13 @@ def test_the_scale_of_the_loss_changes_nothing(scale):
     assert_close(found, expected, 1e-3)
 
 
+def test_nor_does_the_scale_of_a_residual():
+    run = lambda c: trained(
+        lambda p, y: jnp.mean((c * (p - y)) ** 2), jnp.zeros(3), normal(5, 8, 3)
+    )
+    assert_close(run(100.0), run(1.0), 1e-4)
+
+
 # Each gives a layer the gain `c`, and names the parameters that it multiplies.
 GAINS = {
     "output": (lambda c, x, w, b: c * (x @ w + b), "wb"),

@@ -146,10 +146,10 @@ class OrthogonalUpdate:
             second = averaged(old, gradient[i] ** 2, jnp.minimum(adam_second, seen / (seen + 1)))
             return by_role(i, averaged(old, gradient[i], slow_decay), second)
 
-        first = layout.numbered(state.first_moments)
-        first = {
-            i: averaged(a, gradient[i], by_role(i, beta, adam_first)) for i, a in first.items()
-        }
+        def first_moment(i: int, old: Array) -> Array:
+            return averaged(old, gradient[i], by_role(i, beta, adam_first))
+
+        first = {i: first_moment(i, a) for i, a in layout.numbered(state.first_moments).items()}
         slow = {i: slow_moment(i, a) for i, a in layout.numbered(state.slow_moments).items()}
         ahead = {i: beta * first[i] + (1 - beta) * g for i, g in gradient.items()}
         mixed = {i: (1 - share) * a + share * slow[i] for i, a in ahead.items()}
