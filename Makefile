@@ -29,6 +29,8 @@ bench: $(VENV)/.pretrained
 	$(BIN)/python -m benchmarks.factors
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.accuracy --only lora --equal-steps
+	$(BIN)/python -m benchmarks.fine_tuning distilgpt2
+	$(BIN)/python -m benchmarks.fine_tuning resnet18
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.large

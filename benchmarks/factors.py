@@ -4,26 +4,25 @@ import argparse
 import functools
 import statistics
 
-from benchmarks.tasks import TASKS, language
+from benchmarks.tasks import TASKS
 from benchmarks.time_to_target import run, spread
-from examples import models, race
+from examples import race
 
 FIRST_SEED = 10
 # The task, its batch size, its steps and its number of seeds.
 RACES = [
-    ("small", 16, 600, 2),
-    ("small", 128, 400, 2),
-    ("tied", 32, 150, 5),
+    ("small-short", 16, 600, 2),
+    ("small-large", 128, 400, 2),
+    ("tied-short", 32, 150, 3),
     ("resnet", 64, 500, 3),
 ]
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    small = functools.partial(models.init_transformer, blocks=2, width=64)
     print("| Task | Batch | Steps | Factors | Mean result | Seconds |\n" + "|---" * 6 + "|")
     for name, size, steps, count in RACES:
-        task = language(small, {}) if name == "small" else TASKS[name]()
+        task = TASKS[name]()
         for factors in ("gradient", "layers"):
             trainer = functools.partial(race.kfac, task.loss, total_steps=steps, factors=factors)
             seeds = range(FIRST_SEED, FIRST_SEED + count)

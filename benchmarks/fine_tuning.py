@@ -44,7 +44,7 @@ def distilgpt2() -> Job:
         {name: a for name, a in model.weights.items() if not name.endswith(".attn.bias")},
         lambda seed: list(np.random.default_rng(seed).choice(manual[24:], (STEPS, 2), False)),
         {"held out": manual[:24], "unrelated": licence[:16]},
-        (1e-4, 2e-4, 4e-4, 8e-4),
+        (5e-5, 1e-4, 2e-4, 4e-4),
     )
 
 

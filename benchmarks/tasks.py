@@ -73,17 +73,6 @@ def _transformer() -> Task:
     )
 
 
-def _tied() -> Task:
-    return language(
-        functools.partial(models.init_transformer, **TRANSFORMERS["tied"]),
-        {
-            "AdamW": Plan(32, 250, Settings(6e-3)),
-            "Muon": Plan(32, 230, Settings(1.6e-2)),
-            "SOAP": Plan(32, 210, Settings(1e-2)),
-        },
-    )
-
-
 def _against_muon(name: str) -> Task:
     init = functools.partial(models.init_transformer, **TRANSFORMERS[name.split("-")[0]])
     return language(init, {"Muon": LENGTHS[name]}, held_out=2048)
@@ -130,9 +119,9 @@ def _resnet() -> Task:
         lambda params: float(compiled(params, held_out)),
         "held-out loss",
         {
-            "AdamW": Plan(64, 1000, Settings(1e-2)),
-            "Muon": Plan(64, 920, Settings(1e-2)),
-            "SOAP": Plan(64, 880, Settings(1e-2)),
+            "AdamW": Plan(64, 2400, Settings(0.025, 0.9, 0.03)),
+            "Muon": Plan(64, 2200, Settings(0.025, 0.95, 0.1)),
+            "SOAP": Plan(64, 2100, Settings(0.016, 0.9, 0.03)),
         },
     )
 
@@ -163,7 +152,6 @@ def _lora() -> Task:
 
 TASKS: dict[str, Callable[[], Task]] = {
     "transformer": _transformer,
-    "tied": _tied,
     "resnet": _resnet,
     "autoencoder": _autoencoder,
     "convnet": _convnet,

@@ -134,7 +134,7 @@ def main() -> None:
     columns = "Its result | Its steps | Ours | Times fewer"
     columns += " | Its seconds | Ours | Our step in its | Times sooner"
     print(f"| Task | Baseline | {columns} |\n" + "|---" * 10 + "|")
-    for name in [args.only] if args.only else (*LENGTHS, "resnet"):
+    for name in [args.only] if args.only else (*LENGTHS, "transformer", "resnet"):
         compare(name, range(1, args.seeds + 1), args.out)
 
 
