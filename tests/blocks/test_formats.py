@@ -36,13 +36,13 @@ def test_optimizer_raises_or_under_jit_skips():
     assert_close(after, [params, state], 0)
 
 
-def test_transformation_raises_or_under_jit_gives_zero():
+def test_transformation_raises_or_under_jit_gives_nan():
     tx = kt.scale_by_kfac(loss, X, damping=0.1, key=KEY)
     state = from_the_future(tx.init(PARAMS))
     with pytest.raises(ValueError, match=REFUSED):
         tx.update(PARAMS, state, PARAMS, batch=X)
     updates, after = jax.jit(tx.update)(PARAMS, state, PARAMS, batch=X)
-    assert not updates["w"].any()
+    assert jnp.isnan(updates["w"]).all()
     assert_close(after, state, 0)
 
 

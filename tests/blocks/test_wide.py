@@ -87,7 +87,7 @@ def test_the_orthogonal_rule_cuts_by_default_and_the_natural_one_keeps_its_diago
     opt = kt.Optimizer(deep, total_steps=9, factors="layers", max_factor_size=3)
     root = opt.step(params, opt.init(params, x, key=KEY), x)[1].preconditioner.roots["params['u']"]
     a = cut(np.asarray(x.T @ x), 3)
-    expected = scipy.linalg.fractional_matrix_power(a / np.diag(a).mean() + 0.01 * np.eye(7), -0.25)
+    expected = scipy.linalg.fractional_matrix_power(a / np.diag(a).mean() + 0.02 * np.eye(7), -0.25)
     assert_close(Factor.of(root[0]).from_left(np.eye(7)[None])[0], expected)
     old = kt.Optimizer(deep, max_factor_size=3).init(params, x, key=KEY)
     assert old.preconditioner.inverse.blocks["params['u']"][0].shape == (1, 7)

@@ -108,6 +108,8 @@ def textbook(learning_rate=RATE, beta=BETA, slow=lambda t: (1, 0), adam_beta=BET
             left, right = roots[k]
             plain, w = msign(left @ x @ right), min(1000 / length, 1) ** (1 / 3)
             z = unit(w * unit(left @ plain @ right) + (1 - w) * unit(plain)) / len(p[k]) ** 0.5
+            active = blocks(g)[k] != 0
+            z *= active.any(0) & active.any(1, keepdims=True)  # idle rows and columns stay
             step |= {k: z[: len(p[k])]} | ({"b": z[-1]} if len(z) > len(p[k]) else {})
         moves = {k: -learning_rate * (units[k] * step[k] + DECAY * p[k]) for k in g}
         return updates | moves, (t + 1, usual, units, mean, old, square, factors, roots)

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags._base.devices import ONE, Devices
 from kfac_tags._base.numerics import per_group, ratio, reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.graph_matcher.sources import Source
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import joined, total
+from kfac_tags.kernels.stacks import map_stacked
 from kfac_tags.optim.orthogonal.roles import Roles
 
 _MOST_GROUPS, _MOST_WIDTH = 8, 512  # of the corner of a matrix that is tested
@@ -40,7 +42,9 @@ class Moments(NamedTuple):
         return jnp.sqrt(jnp.maximum(1 - ratio(self.mean**2, self.square, 1), 0))
 
 
-def find_pretrained(roles: Roles, params: Leaves, moments: dict[int, Moments]) -> dict[int, Array]:
+def find_pretrained(
+    roles: Roles, params: Leaves, moments: dict[int, Moments], devices: Devices
+) -> dict[int, Array]:
     """Whether each of the trained `params` is trained already. A bias goes with its weight."""
     of_leaves = roles.of_leaves
     in_matrices = {i for matrix in roles.matrices for i in matrix.leaves}
@@ -53,7 +57,8 @@ def find_pretrained(roles: Roles, params: Leaves, moments: dict[int, Moments]) -
     corners = [_corner(matrix, params, roles.layout.dtype) for matrix in roles.matrices]
     looks_trained: dict[int, Any] = {i: varies[i] & (i not in in_matrices) for i in params}
     proven, elements = [], 0
-    for matrix, corner, score in zip(roles.matrices, corners, _correlation_scores(corners)):
+    scores = _correlation_scores(corners, devices)
+    for matrix, corner, score in zip(roles.matrices, corners, scores):
         name = of_leaves[matrix.leaves[0]].name
         is_possible = ~untouched | (name != "hidden")
         is_drawn = (abs(score) < _CHANCE) | (abs(score - _if_orthogonal(matrix, corner)) < _CHANCE)
@@ -100,7 +105,7 @@ def _if_orthogonal(matrix: Source, corner: Array) -> float:
     return -math.sqrt(groups * m * (m - 1) * n * (n - 1)) / (2 * max(matrix.shape[1:]) + 2)
 
 
-def _correlation_scores(corners: list[Array]) -> list[Array]:
+def _correlation_scores(corners: list[Array], devices: Devices = ONE) -> list[Array]:
     """For each stack, a number that has mean 0 and variance 1 if its elements are independent.
 
     It is the sum of `W[i, j] W[i, l] W[k, j] W[k, l]` over all rectangles, over its standard
@@ -113,17 +118,22 @@ def _correlation_scores(corners: list[Array]) -> list[Array]:
     stack = joined(
         [jnp.pad(a, [(0, 0), (0, m - a.shape[1]), (0, n - a.shape[2])]) for a in corners]
     )
-    stack = per_group(stack, reciprocal(abs(stack).max((1, 2))))
-    means = ratio(stack.sum((1, 2)), (stack != 0).sum((1, 2)).astype(stack.dtype))
-    stack = jnp.where(stack == 0, 0, stack - means[:, None, None])
-    stack = jnp.where(abs(stack) < 1e-4, 0, stack)  # Rounding is all that is left of a constant.
-
-    sums, variances = _over_rectangles(jnp.concatenate([stack, stack**2])).reshape(2, -1)
+    ((sums, variances),) = map_stacked(_sums_and_variances, [(stack,)], devices)
     owners = jnp.array([i for i, a in enumerate(corners) for _ in range(len(a))])
     sums, variances = (
         jnp.zeros(len(corners), a.dtype).at[owners].add(a) for a in (sums, variances)
     )
     return list(ratio(sums, 2 * jnp.sqrt(variances)))
+
+
+def _sums_and_variances(stack: Array) -> tuple[Array, Array]:
+    """The sum over the rectangles of each centred matrix, and a quarter of its variance."""
+    stack = per_group(stack, reciprocal(abs(stack).max((1, 2))))
+    means = ratio(stack.sum((1, 2)), (stack != 0).sum((1, 2)).astype(stack.dtype))
+    stack = jnp.where(stack == 0, 0, stack - means[:, None, None])
+    stack = jnp.where(abs(stack) < 1e-4, 0, stack)  # Rounding is all that is left of a constant.
+    sums, variances = _over_rectangles(jnp.concatenate([stack, stack**2])).reshape(2, -1)
+    return sums, variances
 
 
 def _over_rectangles(stack: Array) -> Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags._base.devices import ONE, Devices
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.kernels.reductions import total
 from kfac_tags.optim.orthogonal.pretraining import Moments, find_pretrained
@@ -36,23 +37,23 @@ def unseen(roles: Roles) -> Starts:
     return dict.fromkeys(sorted(roles.layout.trained), blank)
 
 
-def measure(roles: Roles, params: Leaves) -> Starts:
+def measure(roles: Roles, params: Leaves, devices: Devices = ONE) -> Starts:
     """The notes on `params` as they are now."""
     wide = {i: a.astype(roles.layout.dtype) for i, a in params.items()}
     moments = {i: Moments(a.mean(), (a * a).mean()) for i, a in wide.items()}
-    found = find_pretrained(roles, wide, moments)
+    found = find_pretrained(roles, wide, moments, devices)
     origins = {i: jnp.where(a, PRETRAINED, FRESH).astype(jnp.int32) for i, a in found.items()}
     return {i: Start(jnp.sqrt(moments[i].square), origins[i]) for i in params}
 
 
-def completed(roles: Roles, starts: Starts, params: Leaves) -> Starts:
+def completed(roles: Roles, starts: Starts, params: Leaves, devices: Devices) -> Starts:
     """`starts`, with notes on the parameters that are new to the run."""
 
     def with_new() -> Starts:
         def chosen(old: Start, new: Start) -> Start:
             return jax.tree.map(lambda a, b: jnp.where(old.origin == UNSEEN, a, b), new, old)
 
-        return {i: chosen(starts[i], new) for i, new in measure(roles, params).items()}
+        return {i: chosen(starts[i], new) for i, new in measure(roles, params, devices).items()}
 
     return when(total(a.origin == UNSEEN for a in starts.values()) > 0, with_new, lambda: starts)
 

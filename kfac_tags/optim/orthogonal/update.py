@@ -120,7 +120,7 @@ class OrthogonalUpdate:
         roles, layout, count = self.roles, self.roles.layout, state.steps
         before = layout.numbered(state.starts)
         with jax.named_scope("starts"):
-            known = starts.completed(roles, before, params)
+            known = starts.completed(roles, before, params, devices)
         units = {i: starts.unit(roles, known, i) for i in gradient}
         gradient = {i: a.astype(layout.dtype) * units[i] for i, a in gradient.items()}
         gradient, usual_norm = clipping.normalised(gradient, state.usual_norm, count)
