@@ -11,9 +11,10 @@ from kfac_tags.curvature.operators import Operator
 from kfac_tags.curvature.posterior import Posterior
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
 from kfac_tags.optim.adoption import adopt
-from kfac_tags.optim.optimizer import Optimizer
 from kfac_tags.optim.orthogonal.transform import orthogonal
+from kfac_tags.optim.step import OptimizerState, Stats
 from kfac_tags.optim.transform import scale_by_kfac
+from kfac_tags.optimizer import Optimizer
 from kfac_tags.report import Report, explain
 from kfac_tags.report.faults import find_non_finite
 from kfac_tags.tags.kinds import LayerKind
@@ -59,8 +60,10 @@ __all__ = [
     "NoLossError",
     "Operator",
     "Optimizer",
+    "OptimizerState",
     "Posterior",
     "Report",
+    "Stats",
     "adopt",
     "auto_register_tags",
     "construct_compute_losses_inputs",

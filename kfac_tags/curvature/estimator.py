@@ -1,6 +1,7 @@
 """Estimating the K-FAC curvature of a loss from batches."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import meshes
-from kfac_tags._base.errors import check_number, here
+from kfac_tags._base.errors import check_number, describe, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import formats, statistics
 from kfac_tags.blocks.placement import made_beside
@@ -19,8 +20,9 @@ from kfac_tags.curvature.operators import Operator
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches import SplitBatch
 from kfac_tags.estimation.measure import measure
-from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.weights import check_signs
+from kfac_tags.tracer.arguments import Spread
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -36,7 +38,7 @@ class Estimator:
     over the layer's rows.
 
     Args:
-        loss: a function of the parameters and a batch, which returns a scalar.
+        loss: a function of the parameters and one or more pytrees of arrays. It returns a scalar.
         mode: "sampled" takes one backward pass, "exact" is its limit, and "empirical" uses each
             example's gradient.
         sharing: "expand" counts each position of an example as a row, and "reduce" pools them.
@@ -61,7 +63,7 @@ class Estimator:
 
     def __init__(
         self,
-        loss: LossFunction,
+        loss: Callable[..., Any],
         *,
         mode: str = "sampled",
         sharing: str = "expand",
@@ -74,8 +76,9 @@ class Estimator:
         self._guard = formats.FormatGuard()
         self._compiled = jax.jit(self._traced_update)
 
-    def init(self, params: chex.ArrayTree, batch: chex.ArrayTree) -> EstimatorState:
-        """The state before any batch. `batch` only gives shapes."""
+    def init(self, params: chex.ArrayTree, batch: chex.ArrayTree, *more: Any) -> EstimatorState:
+        """The state before any batch. The loss's arguments, `batch` and `more`, give shapes."""
+        batch = self._joined(batch, more)
         layout = self._analyser.for_batch(params, batch).layout
         check_signs(self._analyser, params, batch)
         return made_beside(params, layout, functools.partial(statistics.empty_state, layout))
@@ -85,15 +88,25 @@ class Estimator:
         state: EstimatorState,
         params: chex.ArrayTree,
         batch: chex.ArrayTree,
-        *,
+        *more: Any,
         key: chex.PRNGKey,
     ) -> EstimatorState:
         """The state after one more batch, unless that is not finite. `key` draws the signs."""
         self._guard.check(state)
+        batch = self._joined(batch, more)
         with naming_non_arrays(params, batch):
             state = self._compiled(state, params, batch, key)[0]
         self._guard.trust(state)
         return state
+
+    def _joined(self, batch: Any, more: tuple[Any, ...]) -> Any:
+        loss = self._analyser.loss
+        if more and not isinstance(loss.__wrapped__, Spread):
+            raise TypeError(
+                f"{describe(loss)} can be called with one batch, and so gets only one ({here()}). "
+                "Pass one, or name its further arguments and give them no defaults."
+            )
+        return (batch, *more) if more else batch
 
     def _traced_update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         self._analyser.expect(params, batch)

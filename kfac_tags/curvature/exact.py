@@ -23,7 +23,7 @@ from kfac_tags.estimation import by_example, centring, probes
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.batches import SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward, weighted
-from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.partition import Index, Partition, Whole
 from kfac_tags.estimation.parts import accepting_parts
 from kfac_tags.estimation.weights import check_labels
@@ -279,7 +279,7 @@ class ExactOperator(Operator):
 def _operator(
     name: str,
     product: Product,
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: Any,
     batches: Iterable[Any],
     progress: bool,
@@ -298,7 +298,7 @@ def _operator(
 
 
 def ggn(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,
@@ -332,7 +332,7 @@ def ggn(
 
 
 def hessian(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,
@@ -362,7 +362,7 @@ def hessian(
 
 
 def empirical_fisher(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,

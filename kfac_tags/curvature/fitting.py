@@ -29,7 +29,7 @@ from kfac_tags.estimation.batches import SplitBatch, Totals
 from kfac_tags.estimation.forward import Forward
 from kfac_tags.estimation.measure import measure
 from kfac_tags.estimation.moments import Measurement
-from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.partition import Index, Whole
 from kfac_tags.estimation.squares import Bases, Parts, Squares, coordinates
 from kfac_tags.estimation.weights import check_labels, check_positive, check_signs
@@ -174,7 +174,7 @@ def _eigenvalues(found: Weighted) -> Parts:
 
 
 def kfac(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,
@@ -195,7 +195,7 @@ def kfac(
     Args:
         loss: a function of the parameters and a batch, which returns a scalar.
         params: where the curvature is taken.
-        batches: an iterable of batches.
+        batches: an iterable of batches. For a loss of several arguments, each is a tuple of them.
         mode, sharing, **options: as in `Estimator`.
         key: draws the signs of the backward passes. Without it, a fixed one is used.
         progress: whether to count the batches on standard error.
@@ -222,7 +222,7 @@ def kfac(
 
 @lenient
 def ekfac(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,

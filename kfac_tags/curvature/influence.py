@@ -41,6 +41,7 @@ from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.partition import Whole
 from kfac_tags.estimation.squares import Parts, Squares
 from kfac_tags.kernels.products import product_rounding
+from kfac_tags.tracer.arguments import of_one_batch
 from kfac_tags.tracer.tracing import signature
 
 MAX_QUERY_BYTES = 2**31
@@ -212,6 +213,7 @@ class Influence:
     ) -> list[T]:
         """What is kept of the scores of each group of queries."""
         check_format(self.curvature.format)
+        loss = None if loss is None else of_one_batch(loss)
         groups = self._groups(loss, rank, queries, max_bytes)
         stream.reads_again, job = len(groups) > 1, (queries, per_token, rank or 0, len(groups))
         scan = Scan(stream, self._journal(checkpoints, job))
@@ -228,7 +230,7 @@ class Influence:
         queries: Any,
         batches: Iterable[Any],
         *,
-        query_loss: LossFunction | None = None,
+        query_loss: Callable[..., Any] | None = None,
         per_token: bool = False,
         rank: int | None = None,
         max_query_bytes: int = MAX_QUERY_BYTES,
@@ -257,7 +259,7 @@ class Influence:
         k: int,
         *,
         harmful: bool = False,
-        query_loss: LossFunction | None = None,
+        query_loss: Callable[..., Any] | None = None,
         rank: int | None = None,
         max_query_bytes: int = MAX_QUERY_BYTES,
         checkpoints: Folder | None = None,
@@ -288,7 +290,7 @@ class Influence:
 
 @lenient
 def influence(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,

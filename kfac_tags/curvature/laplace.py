@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import chex
@@ -21,7 +21,7 @@ from kfac_tags.curvature.posterior import NoisesPosterior, Posterior, check_nois
 from kfac_tags.estimation import probes
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32
@@ -50,7 +50,7 @@ def _likelihood(analysis: Analysis) -> str:
 
 @lenient
 def laplace(
-    loss: LossFunction,
+    loss: Callable[..., Any],
     params: chex.ArrayTree,
     batches: Iterable[chex.ArrayTree],
     *,

@@ -13,6 +13,7 @@ from kfac_tags.estimation.analysis import Analysis, match_layers
 from kfac_tags.estimation.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.splitting import Plan, Splitter
+from kfac_tags.tracer.arguments import of_one_batch
 from kfac_tags.tracer.explicit import ShardedLoss
 from kfac_tags.tracer.programs import Programs
 from kfac_tags.tracer.tracing import PerShape
@@ -41,7 +42,7 @@ class Analyser:
         by_sample: bool = False,
     ) -> None:
         check_loss(loss)
-        self.loss = loss if isinstance(loss, ShardedLoss) else ShardedLoss(loss)
+        self.loss = loss if isinstance(loss, ShardedLoss) else ShardedLoss(of_one_batch(loss))
         self.expect, self.options, self._needs_blocks = self.loss.expect, options, needs_blocks
         self._purpose, self._by_sample = purpose, by_sample
         self.layouts: list[Layout] = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,11 +14,22 @@ Setting = float | Array | Callable[[Array], Any]  # a number or an optax schedul
 Due = Array | bool  # a plain bool is known while tracing, and costs no branch
 T = TypeVar("T")
 _SETTLE = 8  # steps before a default period first doubles
+_OPEN_RUN, _MOST_POINTS = 100_000, 2000  # the steps and the points that `peaks` searches
 
 
 def value_at(setting: Setting, count: Array, dtype: Any) -> Array:
     """The value of `setting` after `count` steps."""
     return jnp.asarray(setting(count) if callable(setting) else setting, dtype)
+
+
+def peaks(schedules: Callable[[Array], dict[T, Array]], steps: Any) -> dict[T, float]:
+    """The largest value of each of `schedules` in a run of `steps`, which may be None.
+
+    A long run is sampled, most densely at its start, where a warm-up ends.
+    """
+    ends = jnp.geomspace(1, _OPEN_RUN if steps is None else steps, _MOST_POINTS)
+    largest = jax.jit(lambda counts: jax.tree.map(jnp.max, jax.vmap(schedules)(counts)))
+    return jax.tree.map(float, largest(ends.round().astype(jnp.int32) - 1))
 
 
 def check_setting(name: str, setting: Setting | None, below: float = math.inf) -> None:

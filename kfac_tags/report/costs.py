@@ -19,7 +19,10 @@ from kfac_tags.tracer.tracing import trace
 
 
 class Costs(NamedTuple):
-    """FLOPs are those of products, convolutions and decompositions."""
+    """FLOPs are those of products, convolutions and decompositions.
+
+    `Optimizer.explain` gives its own state and step. That step includes the inverses.
+    """
 
     gradient_flops: int
     step_flops: int  # the gradient, new factors and the preconditioned gradient
@@ -71,13 +74,33 @@ def _bytes(a: Any) -> int:
     return a.size * getattr(a.dtype, "itemsize", 0)
 
 
-@lenient
-def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
-    sums = jax.eval_shape(lambda: statistics.empty_state(analysis.layout))
-    inverse = jax.eval_shape(statistics.estimate, sums)
+def _largest(arrays: set[Var]) -> jax.ShapeDtypeStruct:
+    largest = max(arrays, key=lambda a: (_bytes(a), a.shape, str(a.dtype)))  # ties are stable
+    return jax.ShapeDtypeStruct(largest.shape, largest.dtype)
 
+
+def _gradient_flops(analysis: Analysis, params: Any, batch: Any) -> int:
     def gradient(params: Any, batch: Any) -> Any:
         return Forward(analysis, params, batch).value_and_grad()[2]
+
+    return _count(gradient, params, batch, axes=analysis.options.axis_name)[0]
+
+
+@lenient
+def count_step_costs(
+    analysis: Analysis, step: Callable[..., Any], params: Any, state: Any, batch: Any
+) -> Costs:
+    """The costs of an optimizer's `step(params, state, batch)`."""
+    flops, arrays = _count(step, params, state, batch, axes=analysis.options.axis_name)
+    held = sum(map(_bytes, jax.tree.leaves(state)))
+    return Costs(_gradient_flops(analysis, params, batch), flops, 0, held, _largest(arrays))
+
+
+@lenient
+def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
+    """The costs of a plain K-FAC step."""
+    sums = jax.eval_shape(lambda: statistics.empty_state(analysis.layout))
+    inverse = jax.eval_shape(statistics.estimate, sums)
 
     def step(params: Any, batch: Any, inverse: statistics.Curvature) -> Any:
         forward = Forward(analysis, params, batch)
@@ -85,13 +108,12 @@ def count_costs(analysis: Analysis, params: Any, batch: Any) -> Costs:
         return direction, measure(forward, jax.random.key(0)).state()
 
     step_flops, arrays = _count(step, params, batch, inverse, axes=analysis.options.axis_name)
-    largest = max(arrays, key=lambda a: (_bytes(a), a.shape, str(a.dtype)))  # ties are stable
     dampings = dict.fromkeys(analysis.layout.weights, 1.0)
     vector = sum(var.size for var in analysis.params.values()) * analysis.layout.dtype.itemsize
     return Costs(
-        _count(gradient, params, batch, axes=analysis.options.axis_name)[0],
+        _gradient_flops(analysis, params, batch),
         step_flops,
         _count(lambda curvature: damped_inverse(curvature, dampings), inverse)[0],
         sum(map(_bytes, jax.tree.leaves((sums, inverse)))) + (1 + analysis.has_objective) * vector,
-        jax.ShapeDtypeStruct(largest.shape, largest.dtype),
+        _largest(arrays),
     )

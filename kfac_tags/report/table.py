@@ -12,7 +12,7 @@ from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackError
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.factors import Dense
-from kfac_tags.blocks.layout import Block
+from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.estimation.analyser import Analyser, fallback_message
 from kfac_tags.estimation.analysis import Analysis, analyse
 from kfac_tags.graph_matcher.matrices import Matrix
@@ -36,6 +36,8 @@ class Entry(NamedTuple):
     block: str
     factors: str
     note: str
+    role: str = ""  # This and the rate are known only to `Optimizer.explain`.
+    rate: float | None = None
 
 
 class LossEntry(NamedTuple):
@@ -65,30 +67,32 @@ def _size(count: float, units: tuple[str, ...], base: int) -> str:
 
 
 _bytes = functools.partial(_size, units=("B", "KiB", "MiB", "GiB", "TiB"), base=1024)
-_flops = functools.partial(_size, units=("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"), base=1000)
+format_flops = functools.partial(
+    _size, units=("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"), base=1000
+)
 
 
-def _describe_block(matrix: Matrix, block: Block, limit: int) -> tuple[str, ...]:
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _describe_block(matrix: Matrix, block: Block, limit: int | None) -> tuple[str, ...]:
+    """The cells of a matrix. `limit` is None if the block keeps no factors."""
     groups, *sizes = block.source.shape
     sides = (form.label(n) for form, n in zip(block.forms, sizes))
     notes = [f"{len(matrix.uses)} uses"] * (len(matrix.uses) > 1) + ["tied"] * block.tied
     one_hot = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
-    if any(form is not Dense and not sparse for form, sparse in zip(block.forms, one_hot)):
-        notes.append(f"a factor is above max_factor_size={limit}")
+    for form, width, is_sparse in zip(block.forms, sizes, one_hot) if limit else ():
+        if form is not Dense and not is_sparse:
+            cause = f"above max_factor_size={limit}" if limit and width > limit else "long and thin"
+            notes.append(f"a factor is {cause}")
     return (
         _distinct(use.name for use in matrix.uses),
         _distinct(use.node.line for use in matrix.uses),
         "kronecker",
         (f"{groups} of " if groups > 1 else "") + " * ".join(sides),
-        "; ".join(notes),
+        "; ".join(dict.fromkeys(notes)),
     )
-
-
-def _can_be_read(leaf: Any) -> bool:
-    """A step may have donated the array since the report was made."""
-    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return False
-    return not (isinstance(leaf, jax.Array) and leaf.is_deleted())
 
 
 class Report:
@@ -97,6 +101,8 @@ class Report:
     Attributes:
         fallbacks: why a parameter got no structured block, by the `keystr` of its path.
     """
+
+    _COLUMNS: tuple[str, ...] = ("path", "shape", "kind", "line", "block", "factors", "note")
 
     def __init__(self, analysis: Analysis, params: Any, batch: Any, values: Any) -> None:
         self._analysis = analysis
@@ -107,10 +113,16 @@ class Report:
     @functools.cached_property
     def entries(self) -> tuple[Entry, ...]:
         """The rows of the table, one for each leaf."""
+        return self._entries(self._analysis.layout)
+
+    def _entries(self, held: Layout) -> tuple[Entry, ...]:
+        """The rows, with the factors of those blocks that are in `held`."""
         analysis, match, trained = self._analysis, self._analysis.match, self._analysis.params
+        kept = {block.name: block for block in held.blocks}
         found: dict[int, list[tuple[str, ...]]] = collections.defaultdict(list)
         for matrix, block in zip(match.matrices, analysis.layout.blocks):
-            row = _describe_block(matrix, block, analysis.options.max_factor_size)
+            limit = analysis.options.max_factor_size if block.name in kept else None
+            row = _describe_block(matrix, kept.get(block.name, block), limit)
             weights = matrix.uses[0].source.leaves
             for leaf in block.source.leaves:
                 bias = (*row[:4], f"bias of {analysis.names[weights[0]]}")
@@ -154,13 +166,10 @@ class Report:
     def pretrained(self) -> tuple[str, ...] | None:
         """The paths that the orthogonal rule finds trained already. None if it has no values."""
         analysis = self._analysis
-        params = {i: self._values[i] for i in analysis.params}
-        if not params or not all(map(_can_be_read, params.values())):
-            return None
         roles = assign_roles(analysis.match, analysis.layout)
-        found = meshes.compiled(functools.partial(starts.measure, roles))(params)
-        origins = {i: meshes.on_host(found[i].origin) for i in sorted(found)}
-        return tuple(analysis.names[i] for i, a in origins.items() if a == starts.PRETRAINED)
+        if (found := starts.on_host(roles, self._values)) is None:
+            return None
+        return tuple(analysis.names[i] for i in sorted(starts.pretrained(found)))
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -183,6 +192,14 @@ class Report:
             figure.savefig(path, bbox_inches="tight")
         return figure
 
+    def _describe_flops(self) -> str:
+        gradient, step, inverse = self.costs[:3]
+        ratio = f", {step / gradient:.1f} times" if gradient else ";"
+        return (
+            f"a K-FAC step takes {format_flops(step)}{ratio} a plain gradient's "
+            f"{format_flops(gradient)}; new inverses take {format_flops(inverse)}"
+        )
+
     def __str__(self) -> str:
         pretrained = set(self.pretrained or ())
         entries = (
@@ -191,15 +208,11 @@ class Report:
             else e
             for e in self.entries
         )
-        rows = [("parameter", *Entry._fields[1:]), *(tuple(map(str, e)) for e in entries)]
+        rows = [("parameter", *self._COLUMNS[1:])]
+        rows += [tuple(_cell(getattr(e, name)) for name in self._COLUMNS) for e in entries]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         costs, largest = self.costs, self.costs.largest_array
-        ratio = (
-            f", {costs.step_flops / costs.gradient_flops:.1f} times"
-            if costs.gradient_flops
-            else ";"
-        )
         totals = [
             *map(str, self.losses),
             f"fallbacks: {len(self.fallbacks)}",
@@ -207,8 +220,7 @@ class Report:
             f"state memory: {_bytes(costs.state_bytes)}",
             f"largest array: {largest.dtype}{list(largest.shape)}, "
             f"{_bytes(largest.size * largest.dtype.itemsize)}",
-            f"FLOPs: a K-FAC step takes {_flops(costs.step_flops)}{ratio} a plain gradient's "
-            f"{_flops(costs.gradient_flops)}; new inverses take {_flops(costs.inverse_flops)}",
+            f"FLOPs: {self._describe_flops()}",
             "calls: " + ", ".join(f"{name} {count}" for name, count in self.calls.items()),
         ]
         return "\n".join([*lines, "", *totals])

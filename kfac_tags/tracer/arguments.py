@@ -1,6 +1,7 @@
 """Brings a loss of any arguments to the form `loss(params, batch)`, of two pytrees of arrays."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
@@ -154,10 +155,54 @@ def _is_equinox(node: Any) -> bool:
     return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
 
 
-def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A loss of several arguments as `loss(params, batch)`, where a batch is a tuple of them."""
+
+    __wrapped__: Callable[..., Any]
+    needed: int  # the arguments after the parameters that have no default
+
+    def __call__(self, params: Any, batch: Any) -> Any:
+        is_sequence = isinstance(batch, tuple | list)
+        if not is_sequence or len(batch) < self.needed:
+            found = f"has length {len(batch)}" if is_sequence else f"is a {type(batch).__name__}"
+            raise TypeError(
+                f"{describe(self.__wrapped__)} needs {self.needed} arguments after the "
+                f"parameters, and a batch {found}. Make each batch a tuple of those arguments."
+            )
+        return self.__wrapped__(params, *batch)
+
+
+def of_one_batch(loss: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """`loss` itself if it can be called with one batch, and else a `Spread` of it."""
+    needed = _needed_arguments(loss)
+    return Spread(loss, needed) if needed is not None and needed > 1 else loss
+
+
+def _needed_arguments(function: Any) -> int | None:
+    """How many arguments `function` needs after the parameters, if it shows that.
+
+    A signature is not enough. `jit` and `partial` show that of the innermost wrapped function,
+    although a decorator in between may have changed the arguments.
+    """
+    is_partial = isinstance(function, functools.partial)
+    own = parameters(function, follow_wrapped=is_partial)
+    count: int | None = None
+    if own and all(p.kind != p.VAR_POSITIONAL for p in own):
+        count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in own[1:])
+        if not is_partial and not isinstance(function, jax.stages.Wrapped):
+            return count
+    inner = function.func if is_partial else getattr(function, "__wrapped__", None)
+    counts = count, None if inner is None else _needed_arguments(inner)
+    return min((n for n in counts if n is not None), default=None)
+
+
+def parameters(
+    function: Callable[..., Any], follow_wrapped: bool = True
+) -> list[inspect.Parameter]:
     """Those of `function`, as far as it shows them."""
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
     except (TypeError, ValueError):  # It is built in, or no function.
         return []
 

@@ -47,6 +47,21 @@ class Pace(NamedTuple):
         peak = defaults.peak_rate(self.total_steps) if given is None else given
         return peak * defaults.schedule(self.total_steps, count)
 
+    def rates(self, roles: Roles, groups: Groups, known: Starts, count: Array) -> Leaves:
+        """The learning rate of each trained leaf, with its multipliers and its limit."""
+        dtype = roles.layout.dtype
+        rate = value_at(self.rate, count, dtype)
+
+        def own_rate(i: int) -> Array:
+            is_pretrained: Any = known[i].origin == starts.PRETRAINED
+            if groups.pretrained is not None:
+                is_pretrained = i in groups.pretrained
+            limit = self._fine_tuning_rate(roles, known, i, count).astype(dtype)
+            limited = jnp.where(is_pretrained, jnp.minimum(rate, limit), rate)
+            return limited * groups.multiplier(i, count, dtype)
+
+        return {i: own_rate(i) for i in known}
+
     def steps(
         self,
         roles: Roles,
@@ -63,7 +78,6 @@ class Pace(NamedTuple):
                 returned with the residuals of the rounding.
         """
         layout, count, known = roles.layout, old.steps, roles.layout.numbered(new.starts)
-        rate = value_at(self.rate, count, layout.dtype)
         usual = defaults.weight_decay(self.total_steps)
         given = self.weight_decay if self.decoupled_decay is None else self.decoupled_decay
         decay = value_at(usual if given is None else given, count, layout.dtype)
@@ -76,15 +90,8 @@ class Pace(NamedTuple):
             # An idle layer would fade away, with no gradient to hold it up.
             return jnp.where(direction[i] == 0, 0, whole) if only_hidden else whole
 
-        def own_rate(i: int) -> Array:
-            is_pretrained: Any = known[i].origin == starts.PRETRAINED
-            if groups.pretrained is not None:
-                is_pretrained = i in groups.pretrained
-            limit = self._fine_tuning_rate(roles, known, i, count).astype(layout.dtype)
-            limited = jnp.where(is_pretrained, jnp.minimum(rate, limit), rate)
-            return limited * groups.multiplier(i, count, layout.dtype)
-
-        steps = {i: -own_rate(i) * with_decay(i) for i in direction}
+        rates = self.rates(roles, groups, known, count)
+        steps = {i: -rates[i] * with_decay(i) for i in direction}
         steps, residuals = rounding.compensated(params, steps, layout.numbered(old.residuals))
         is_taken = functools.partial(jnp.where, new.steps > count)
         residuals = jax.tree.map(is_taken, layout.named(residuals), old.residuals)

@@ -5,12 +5,15 @@ The rule works on each parameter divided by its unit. So it makes no difference 
 gain stands in its weights or beside them.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags._base import meshes
 from kfac_tags._base.devices import ONE, Devices
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.kernels.reductions import total
@@ -44,6 +47,32 @@ def measure(roles: Roles, params: Leaves, devices: Devices = ONE) -> Starts:
     found = find_pretrained(roles, wide, moments, devices)
     origins = {i: jnp.where(a, PRETRAINED, FRESH).astype(jnp.int32) for i, a in found.items()}
     return {i: Start(jnp.sqrt(moments[i].square), origins[i]) for i in params}
+
+
+def on_host(roles: Roles, leaves: Sequence[Any]) -> Starts | None:
+    """The notes on all `leaves` of the parameters, or None if their values cannot be read."""
+    params = {i: leaves[i] for i in roles.layout.trained}
+    if not params or not all(map(_can_be_read, params.values())):
+        return None
+    return jax.tree.map(meshes.on_host, meshes.compiled(functools.partial(measure, roles))(params))
+
+
+def _can_be_read(leaf: Any) -> bool:
+    """A leaf may be only a shape, or a step may have donated it."""
+    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return False
+    return not (isinstance(leaf, jax.Array) and leaf.is_deleted())
+
+
+def usual(roles: Roles) -> Starts:
+    """The notes on fresh parameters of the sizes that are usual in their roles."""
+    sizes = {i: jnp.asarray(role.usual_rms) for i, role in roles.of_leaves.items()}
+    return {i: Start(size, jnp.array(FRESH)) for i, size in sizes.items()}
+
+
+def pretrained(starts: Starts) -> frozenset[int]:
+    """The leaves that were found to be trained already. The notes must not be traced."""
+    return frozenset(i for i, start in starts.items() if start.origin == PRETRAINED)
 
 
 def completed(roles: Roles, starts: Starts, params: Leaves, devices: Devices) -> Starts:

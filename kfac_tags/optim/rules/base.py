@@ -61,6 +61,7 @@ class Rule(abc.ABC, Generic[State]):
     separates_idle_steps: ClassVar[bool] = False
     by_sample: ClassVar[bool] = False  # whether it reads each sample's gradient, and no block
     wide_factors: ClassVar[str] = "diagonal"  # by default
+    without_factors: ClassVar[str] = "none"  # how reports name the step of a leaf that has none
 
     curvature_period: int | None
     inverse_period: int | None

@@ -34,6 +34,7 @@ class Orthogonal(Rule[OrthogonalState]):
     """
 
     wide_factors = "blocks"
+    without_factors = "adam"
 
     total_steps: defaults.Length
     momentum: Setting | None

@@ -54,6 +54,7 @@ class Spring(Rule[SpringState]):
     """Solves the batch's own least-squares problem, starting from the last direction."""
 
     by_sample = True
+    without_factors = "exact"
 
     momentum: Setting
     damping: Setting

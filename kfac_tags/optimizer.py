@@ -1,4 +1,4 @@
-"""The K-FAC optimizer."""
+"""`Optimizer`, which joins the steps of `optim/` with the reports of `report/`."""
 
 import functools
 import math
@@ -23,12 +23,16 @@ from kfac_tags.estimation.weights import check_signs
 from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.controls import Controls, Multipliers
 from kfac_tags.optim.observation import Objective
+from kfac_tags.optim.orthogonal import starts
 from kfac_tags.optim.orthogonal.pace import Pace
+from kfac_tags.optim.orthogonal.roles import assign_roles
 from kfac_tags.optim.recipes import Recipe
 from kfac_tags.optim.rules.orthogonal import Orthogonal
-from kfac_tags.optim.schedules import Setting, check_setting
+from kfac_tags.optim.schedules import Setting, check_setting, peaks, value_at
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_paced_step, take_step
+from kfac_tags.report.holdings import Holdings, OptimizerReport
+from kfac_tags.report.table import Report
 from kfac_tags.tracer.arguments import Arguments, lacks, unpack
 from kfac_tags.tracer.tracing import naming_non_arrays
 
@@ -180,9 +184,7 @@ class Optimizer:
         A loss that needs an argument called `key` gets this one.
         """
         check_key(key)
-        if lacks(self._arguments.loss, "key", 1 + len(args) + ("batch" in kwargs)):
-            kwargs["key"] = key
-        params, batch = self._arguments.pack(params, args, kwargs)
+        params, batch = self._pack(params, args, kwargs, key)
         analysis = self._analyser.for_batch(params, batch)
         if not analysis.params:
             raise ValueError(
@@ -194,6 +196,54 @@ class Optimizer:
             check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
         return made_beside(params, analysis.layout, empty, key)
+
+    def explain(self, params: Any, *args: Any, **kwargs: Any) -> Report:
+        """The report of `kfac_tags.explain`, with what this optimizer holds and does.
+
+        Each entry has the factors that the state keeps, the parameter's `role`, and the largest
+        learning `rate` that it gets in the run. That is None if the rate tunes itself. Given only
+        shapes, the rates are those of fresh weights. The model is not run.
+        """
+        key = jax.random.key(0)
+        values, batch = self._pack(params, args, kwargs, key)
+        part = self._analyser.first_part(values, batch)
+        params, batch = meshes.without_shardings((values, part))
+        analysis = self._analyser(params, batch)
+        holdings = Holdings(
+            self._rule.measured(analysis),
+            self._rule.without_factors,
+            *self._rates(analysis, values),
+            jax.eval_shape(functools.partial(self._empty_state, analysis), key),
+            self._step,
+        )
+        return OptimizerReport(analysis, params, batch, holdings)
+
+    def _pack(self, params: Any, args: Any, kwargs: dict[str, Any], key: Array) -> tuple[Any, Any]:
+        if lacks(self._arguments.loss, "key", 1 + len(args) + ("batch" in kwargs)):
+            kwargs = kwargs | {"key": key}
+        return self._arguments.pack(params, args, kwargs)
+
+    def _rates(
+        self, analysis: Analysis, params: Any
+    ) -> tuple[dict[int, float], frozenset[int] | None]:
+        """The largest rate of each trained leaf, and the leaves that count as pretrained."""
+        groups, dtype = self._controls.groups(params), analysis.layout.dtype
+        length, rate = self._pace.total_steps, self._settings.rate
+        if isinstance(self._rule, Orthogonal):
+            roles = assign_roles(analysis.match, analysis.layout)
+            found = starts.on_host(roles, jax.tree.leaves(params))
+            rates = functools.partial(self._pace.rates, roles, groups, found or starts.usual(roles))
+            if groups.pretrained is not None:
+                return peaks(rates, length), groups.pretrained.intersection(analysis.params)
+            return peaks(rates, length), None if found is None else starts.pretrained(found)
+        if rate is None:
+            return {}, frozenset()
+
+        def multiplied(count: Array) -> Leaves:
+            common = value_at(rate, count, dtype)
+            return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
+
+        return peaks(multiplied, length), frozenset()
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
         layout, settings = analysis.layout, self._settings.resolve(analysis)
