@@ -16,10 +16,10 @@ from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.batches import SplitBatch
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.weights import check_signs
+from kfac_tags.estimation.passes.weights import check_signs
 from kfac_tags.optim import recipes, tuning
 from kfac_tags.optim.controls import Controls, Multipliers
 from kfac_tags.optim.observation import Objective
@@ -33,7 +33,7 @@ from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_paced_step, take_step
 from kfac_tags.report.holdings import Holdings, OptimizerReport
 from kfac_tags.report.table import Report
-from kfac_tags.tracer.arguments import Arguments, lacks, unpack
+from kfac_tags.tracer.calls.arguments import Arguments, lacks, unpack
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags.blocks.factors import Cut, Dense, Diagonal, Form
-from kfac_tags.graph_matcher.matrices import Matrix
-from kfac_tags.graph_matcher.sources import Shape, Source
+from kfac_tags.graph_matcher.layers.matrices import Matrix
+from kfac_tags.graph_matcher.params.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
 Leaves = dict[int, Array]  # the trained leaves, by number

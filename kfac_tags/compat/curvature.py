@@ -15,15 +15,15 @@ from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.compat.arguments import MODES, Arguments
-from kfac_tags.estimation import probes
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.losses import pruned
-from kfac_tags.estimation.measure import measure
-from kfac_tags.estimation.moments import Measurement
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.analysis.losses import pruned
+from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options, Purpose
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.optim.observation import Evaluation, observe_factors
 from kfac_tags.optim.rules.base import Damping, RefreshDue

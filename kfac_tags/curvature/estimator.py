@@ -17,12 +17,12 @@ from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
 from kfac_tags.curvature.operators import Operator
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.weights import check_signs
-from kfac_tags.tracer.arguments import Spread
+from kfac_tags.estimation.passes.weights import check_signs
+from kfac_tags.tracer.calls.arguments import Spread
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 

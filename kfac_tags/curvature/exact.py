@@ -19,14 +19,15 @@ from kfac_tags.curvature.fitting import open_stream
 from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.operators import Operator, check_damping
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation import by_example, centring, probes
-from kfac_tags.estimation.analyser import Analyser, check_likelihood
-from kfac_tags.estimation.batches import SplitBatch, Totals
-from kfac_tags.estimation.forward import Forward, weighted
+from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
+from kfac_tags.estimation.batches.partition import Index, Partition, Whole
+from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
+from kfac_tags.estimation.factors import centring
 from kfac_tags.estimation.options import Options, Purpose
-from kfac_tags.estimation.partition import Index, Partition, Whole
-from kfac_tags.estimation.parts import accepting_parts
-from kfac_tags.estimation.weights import check_labels
+from kfac_tags.estimation.passes import by_example, probes
+from kfac_tags.estimation.passes.forward import Forward, weighted
+from kfac_tags.estimation.passes.weights import check_labels
+from kfac_tags.estimation.splitting.parts import accepting_parts
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.tracer.forward_mode import pushforward

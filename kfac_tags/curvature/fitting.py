@@ -23,16 +23,17 @@ from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.observations import Counts, Observations, Tally
 from kfac_tags.curvature.operators import Operator
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation import centring, probes
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches import SplitBatch, Totals
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.measure import measure
-from kfac_tags.estimation.moments import Measurement
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.batches.partition import Index, Whole
+from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
+from kfac_tags.estimation.factors import centring
+from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.partition import Index, Whole
-from kfac_tags.estimation.squares import Bases, Parts, Squares, coordinates
-from kfac_tags.estimation.weights import check_labels, check_positive, check_signs
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.weights import check_labels, check_positive, check_signs
+from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
 
 
 class Fitted(NamedTuple):

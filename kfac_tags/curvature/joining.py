@@ -11,9 +11,9 @@ from jax import Array
 from kfac_tags._base import meshes
 from kfac_tags._base.devices import Devices
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.divisors import Weight
-from kfac_tags.estimation.partition import Partition, Whole
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.batches.partition import Partition, Whole
+from kfac_tags.estimation.splitting.divisors import Weight
 
 
 class Weighted(NamedTuple):

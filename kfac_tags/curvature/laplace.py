@@ -18,10 +18,10 @@ from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
 from kfac_tags.curvature.fitting import Fitting, open_stream, within
 from kfac_tags.curvature.observations import Observations
 from kfac_tags.curvature.posterior import NoisesPosterior, Posterior, check_noise, check_positive
-from kfac_tags.estimation import probes
-from kfac_tags.estimation.analyser import Analyser, check_likelihood
-from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
+from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Options, Purpose
+from kfac_tags.estimation.passes import probes
 from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import here
-from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.passes.forward import Forward
 
 
 class Tally(NamedTuple):

@@ -19,9 +19,9 @@ from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature import predictive
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.curvature.predictive import Centred, Predictive, Spread
-from kfac_tags.estimation.squares import coordinates
+from kfac_tags.estimation.per_example.squares import coordinates
 from kfac_tags.tags.penalties import as_penalty
-from kfac_tags.tracer.programs import Programs
+from kfac_tags.tracer.calls.programs import Programs
 
 _PRIOR_RANGE = (1e-8, 1e12)
 _DATA = ("mean", "curvature", "count", "total", "priors", "variance")

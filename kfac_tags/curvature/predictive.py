@@ -14,12 +14,12 @@ from kfac_tags._base import devices, meshes, paths
 from kfac_tags._base.errors import describe, here
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.curvature.block_operators import BlockOperator
-from kfac_tags.estimation import probes
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.splitting import Plan
-from kfac_tags.estimation.squares import Parts, Squares
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.per_example.squares import Parts, Squares
+from kfac_tags.estimation.splitting.splitter import Plan
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.tags.losses import squared_error
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from kfac_tags.graph_matcher import matching
 from kfac_tags.graph_matcher.facts import LAYOUT, Facts, loss_inputs
-from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.graph_matcher.layers import matching
+from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.layers import MATCHED, bind_layer
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag

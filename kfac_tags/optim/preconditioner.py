@@ -12,17 +12,17 @@ from kfac_tags._base import devices, meshes, paths
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches import SplitBatch
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.weights import check_signs
+from kfac_tags.estimation.passes.weights import check_signs
 from kfac_tags.optim import subtrees
 from kfac_tags.optim.observation import Evaluation, observe_factors
 from kfac_tags.optim.recipes import Recipe
 from kfac_tags.optim.rules.base import Damping, Rule, RuleState
 from kfac_tags.optim.schedules import value_at
-from kfac_tags.tracer.arguments import Arguments
-from kfac_tags.tracer.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import Arguments
+from kfac_tags.tracer.calls.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kfac_tags._base.errors import describe
-from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.optim.schedules import Setting
 
 

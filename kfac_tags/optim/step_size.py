@@ -9,9 +9,9 @@ from kfac_tags._base.numerics import ratio
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.graph_matcher.heads import find_heads
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.graph_matcher.layers.heads import find_heads
 from kfac_tags.kernels.reductions import dot, joined
 from kfac_tags.optim import quadratic, tuning
 from kfac_tags.optim.observation import Objective, Observation

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.tracer.arguments import Arguments, takes
-from kfac_tags.tracer.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import Arguments, takes
+from kfac_tags.tracer.calls.explicit import ShardedLoss
 
 
 def bind(

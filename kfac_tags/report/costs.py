@@ -9,9 +9,9 @@ import jax
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.kernels import convolutions
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.graph_matcher.facts import LAYOUT
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Node, Var, is_layer_tag

@@ -12,11 +12,11 @@ from kfac_tags._base import meshes
 from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.analysis import Analysis, analyse
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.measure import measure
-from kfac_tags.estimation.splitting import Plan, Splitter
-from kfac_tags.graph_matcher.uses import Use
+from kfac_tags.estimation.analysis.analysis import Analysis, analyse
+from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.splitting.splitter import Plan, Splitter
+from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.products import widened
 from kfac_tags.report.calls import bind
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kfac_tags.blocks.layout import Layout
-from kfac_tags.estimation.analysis import Analysis
+from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.optim.orthogonal.roles import assign_roles
 from kfac_tags.report.costs import Costs, count_step_costs
 from kfac_tags.report.table import Entry, Report, format_flops

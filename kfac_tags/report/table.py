@@ -13,9 +13,9 @@ from kfac_tags._base.errors import FallbackError
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.factors import Dense
 from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.estimation.analyser import Analyser, fallback_message
-from kfac_tags.estimation.analysis import Analysis, analyse
-from kfac_tags.graph_matcher.matrices import Matrix
+from kfac_tags.estimation.analysis.analyser import Analyser, fallback_message
+from kfac_tags.estimation.analysis.analysis import Analysis, analyse
+from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.optim.orthogonal import starts
 from kfac_tags.optim.orthogonal.roles import assign_roles
 from kfac_tags.report.calls import bind

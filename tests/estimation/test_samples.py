@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.estimation import by_sample
+from kfac_tags.estimation.per_example import by_sample
 from tests.reference import assert_close, draw, normal, regression, true_curvature
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -16,10 +16,10 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.estimation import probes
-from kfac_tags.estimation.analysis import analyse
-from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.analysis.analysis import analyse
 from kfac_tags.estimation.options import Options
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward
 from tests.graph_matcher.loss_spellings import CLASSES, TWINS, pick
 from tests.reference import assert_close, draw, gauss_newton, normal
 

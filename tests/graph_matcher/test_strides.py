@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import kfac_tags as kt
-from kfac_tags.graph_matcher import positions
+from kfac_tags.graph_matcher.params import positions
 from tests.reference import regression
 
 MODELS = {

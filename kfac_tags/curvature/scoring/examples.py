@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.estimation import by_example, probes
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.passes import by_example, probes
+from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tracer.tracing import can_compile
 

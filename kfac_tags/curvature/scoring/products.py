@@ -9,9 +9,9 @@ from jax import Array, lax
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature.scoring.directions import Direction, LowRank, as_leaves
 from kfac_tags.curvature.scoring.examples import Examples
-from kfac_tags.estimation import by_example
-from kfac_tags.estimation.example_rows import ExampleRows
-from kfac_tags.estimation.rows import is_lookup
+from kfac_tags.estimation.passes import by_example
+from kfac_tags.estimation.per_example.example_rows import ExampleRows
+from kfac_tags.estimation.per_example.rows import is_lookup
 from kfac_tags.kernels.products import einsum
 
 ELEMENTS = 2**26  # of one block's gradients that are held at once

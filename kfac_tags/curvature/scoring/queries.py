@@ -10,13 +10,13 @@ from jax import Array
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.curvature.scoring.examples import Examples
-from kfac_tags.estimation import by_example
-from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.example_rows import ExampleRows
-from kfac_tags.estimation.forward import Forward
+from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.options import LossFunction
-from kfac_tags.estimation.splitting import Splitter
-from kfac_tags.estimation.squares import Bases, Parts, coordinates
+from kfac_tags.estimation.passes import by_example
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.per_example.example_rows import ExampleRows
+from kfac_tags.estimation.per_example.squares import Bases, Parts, coordinates
+from kfac_tags.estimation.splitting.splitter import Splitter
 from kfac_tags.tracer.tracing import can_compile
 
 Gradient = Callable[[Array], Parts]  # takes the number of a query

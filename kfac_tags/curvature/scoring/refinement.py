@@ -12,7 +12,7 @@ from kfac_tags.curvature import krylov
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.curvature.exact import ExactOperator
 from kfac_tags.curvature.operators import ravel_leaves
-from kfac_tags.estimation.squares import Parts
+from kfac_tags.estimation.per_example.squares import Parts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,8 +17,8 @@ from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.tags.losses import squared_error
-from kfac_tags.tracer.arguments import Arguments
-from kfac_tags.tracer.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import Arguments
+from kfac_tags.tracer.calls.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import signature, trace
 
 

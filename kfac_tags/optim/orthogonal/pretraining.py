@@ -14,7 +14,7 @@ from jax import Array
 from kfac_tags._base.devices import ONE, Devices
 from kfac_tags._base.numerics import per_group, ratio, reciprocal
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.graph_matcher.sources import Source
+from kfac_tags.graph_matcher.params.sources import Source
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import joined, total
 from kfac_tags.kernels.stacks import map_stacked

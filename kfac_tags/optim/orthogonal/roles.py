@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.graph_matcher.gains import bias_gain, weight_gain
-from kfac_tags.graph_matcher.heads import find_heads
-from kfac_tags.graph_matcher.matching import Match
-from kfac_tags.graph_matcher.matrices import Matrix
-from kfac_tags.graph_matcher.sources import Source
+from kfac_tags.graph_matcher.layers.gains import bias_gain, weight_gain
+from kfac_tags.graph_matcher.layers.heads import find_heads
+from kfac_tags.graph_matcher.layers.matching import Match
+from kfac_tags.graph_matcher.layers.matrices import Matrix
+from kfac_tags.graph_matcher.params.sources import Source
 
 VECTOR_SIZE = 0.3  # of the step of a scale or a shift
 LONGEST_ASPECT = 4  # a hidden block's fan-in counts as at least its outputs divided by this

@@ -10,9 +10,9 @@ from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import Curvature, EstimatorState
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule
 from kfac_tags.optim.schedules import Due, is_due, when

@@ -5,12 +5,12 @@ import dataclasses
 from jax import Array
 
 from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.estimation import subsampling
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Forward
-from kfac_tags.estimation.measure import measure, measure_gradient
-from kfac_tags.estimation.moments import Measurement
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.batches import subsampling
+from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.factors.measure import measure, measure_gradient
+from kfac_tags.estimation.factors.moments import Measurement
+from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.optim.observation import Observation, Request
 from kfac_tags.optim.orthogonal import defaults
 from kfac_tags.optim.orthogonal.roles import Roles, assign_roles

@@ -21,12 +21,12 @@ from kfac_tags._base.numerics import quotient, reciprocal
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
-from kfac_tags.estimation import centring
-from kfac_tags.estimation.analysis import Analysis
-from kfac_tags.estimation.batches import SplitBatch
-from kfac_tags.estimation.forward import Forward, coloured
-from kfac_tags.estimation.jacobian import Jacobian, check_cost
-from kfac_tags.estimation.measure import measure
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.factors import centring
+from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.passes.forward import Forward, coloured
+from kfac_tags.estimation.per_example.jacobian import Jacobian, check_cost
 from kfac_tags.kernels import grams
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import dot

@@ -1,0 +1,1 @@
+"""The forward pass, and the backward passes and tangents that share it."""

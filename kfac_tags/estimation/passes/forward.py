@@ -1,0 +1,254 @@
+"""One forward pass, which the gradient, the factors and the Gauss-Newton products share."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags._base import devices
+from kfac_tags._base.numerics import quotient
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.options import Purpose
+from kfac_tags.estimation.passes import tangents
+from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
+from kfac_tags.graph_matcher.params.uses import Use
+from kfac_tags.kernels.reductions import total
+from kfac_tags.tags.families import Loss, Score, Unknown
+from kfac_tags.tracer import effects
+from kfac_tags.tracer.forward_mode import Substitutes
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.interpreter import run, zero_taps
+from kfac_tags.tracer.products import loss_variables, read_loss
+
+
+class Forward:
+    """A model run on one batch. What a caller leaves unused is removed by the compiler.
+
+    The effects of the loss happen once, however often it is run again, or never if `quiet`.
+
+    Args:
+        parts: how many such batches share the weights that the user gave to a density.
+
+    Attributes:
+        losses: the tagged losses, each with the weight of every value in the returned scalar.
+        signed_weights: those weights, before the negative ones were made zero or positive.
+        count: the loss values of non-zero weight.
+        share: the part of its batch's examples that it has.
+        relative_weights: if set, the rows of the input factors are weighed by these.
+        has_mixed_labels: whether a loss that needs one-hot labels has others. Outside training,
+            their weights are then NaN.
+        values: the layers' inputs, and whether each branch was taken.
+    """
+
+    def __init__(
+        self, analysis: Analysis, params: Any, batch: Any, quiet: bool = False, parts: float = 1
+    ) -> None:
+        self.analysis, self._parts, derived = analysis, parts, analysis.batch_axes.derived
+        self._args = jax.tree.leaves((params, batch))
+        self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
+        self._quiet, self._before = quiet, effects.snapshot(analysis.program.original, self._args)
+        self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
+        uses = analysis.match.uses + derived.uses(derived.of_leaf)
+        inferred = [t for t in analysis.tags if is_inferred(t)]
+        self._ends = loss_inputs(analysis.tags)
+        of_losses = [var for t in inferred for var in (t.outputs[0], _slopes(t)) if var]
+        self._sites = list(dict.fromkeys([use.y for use in uses] + of_losses))
+        read = [var for use in uses for var in (use.x, use.y.graph.active) if var]
+        read = list(dict.fromkeys(read + loss_variables(analysis.tags)))
+
+        def forward(params: Leaves, taps: list[Array]) -> Any:
+            tapped = dict(zip(self._sites, taps))
+            outputs, values = self._run_first(analysis.graph, params, taps=tapped, read=read)
+            # A scalar that the loss has averaged over devices is each device's own, as under pmap.
+            ends = outputs[:1], [values[v] for v in self._ends]
+            own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
+            return own, (outputs, [values[v] for v in read])
+
+        taps = zero_taps(self._sites)
+        (self._scalar, self._inputs), self._pull, (self._outputs, values) = jax.vjp(
+            forward, self.params, taps, has_aux=True
+        )
+        self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
+        self.share, self.has_mixed_labels = 1.0, jnp.zeros((), bool)
+        self.relative_weights: list[Array] | None = None
+        signed = [self._checked(self._weighted(tag)) for tag in analysis.tags]
+        self.signed_weights = [loss.weight for loss in signed]
+        self.losses = [dataclasses.replace(f, weight=self._counted(f)) for f in signed]
+        counted = ((f.weight != 0) | has_given_weights(f) for f in signed)
+        self.count = total(a.sum(dtype=analysis.layout.dtype) for a in counted)
+
+    def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
+        """Runs `graph` on the same batch with other `params`, without its effects."""
+        params = self.like_params(params)
+        args = [params.get(i, arg) for i, arg in enumerate(self._args)]
+        options.setdefault("quiet", self._before)
+        return run(graph, args, **options)
+
+    def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
+        """The run that gives the loss is the one that has the effects."""
+        is_heard = graph is self.analysis.program.original and not self._quiet
+        return self.run(
+            graph, params, reverse=True, quiet=None if is_heard else self._before, **options
+        )
+
+    def input_of(self, use: Use) -> Array:
+        """The input of a layer that has one."""
+        assert use.x is not None
+        return self.values[use.x]
+
+    def like_params(self, leaves: Leaves) -> Leaves:
+        """`leaves` with the types of the parameters."""
+        return {i: devices.typed_like(leaves[i], a) for i, a in self.params.items()}
+
+    def _backward(
+        self, scalar: float, cotangents: Sequence[Any]
+    ) -> tuple[Leaves, dict[Var, Array]]:
+        seed = [jnp.full_like(value, scalar) for value in self._scalar]
+        params, taps = self._pull((seed, list(cotangents)))
+        return params, dict(zip(self._sites, taps))
+
+    @functools.cached_property
+    def _of_scalar(self) -> tuple[Leaves, dict[Var, Array]]:
+        return self._backward(1, [jnp.zeros_like(a) for a in self._inputs])
+
+    @property
+    def gradient(self) -> Leaves:
+        """The gradient of the graph that gives the curvature."""
+        return self._of_scalar[0]
+
+    @property
+    def cotangents(self) -> dict[Var, Array]:
+        """The derivative of the returned scalar with respect to each layer's output."""
+        return self._of_scalar[1]
+
+    def _weighted(self, tag: Node) -> Loss:
+        loss, dtype = read_loss(tag, self.values), self.analysis.layout.dtype
+        inputs = tuple(a.astype(dtype) for a in loss.inputs)
+        rows = inputs[0].shape[: inputs[0].ndim - loss.family.event_ndim]
+        if is_inferred(tag):
+            weight = self.cotangents[tag.outputs[0]]
+        elif has_given_weights(loss):
+            weight = loss.weight * self._parts
+        else:
+            weight = loss.weight / loss.family.count(rows, len(tag.inputs[0].graph.stack))
+        weight = jnp.broadcast_to(weight, rows).astype(dtype)
+        loss = dataclasses.replace(loss, inputs=inputs, weight=weight)
+        if (slopes := _slopes(tag)) is None:
+            return loss
+        spread = lax.expand_dims(weight, range(weight.ndim, inputs[0].ndim))
+        own = quotient(self.cotangents[slopes].astype(dtype), spread)
+        return dataclasses.replace(
+            loss, targets=loss.family.targets_for(inputs[0], own, loss.targets)
+        )
+
+    def _checked(self, loss: Loss) -> Loss:
+        if not loss.family.needs_one_hot or self.analysis.program.purpose is Purpose.TRAINING:
+            return loss
+        least = 1 - 8 * max(self.analysis.rounding, float(jnp.finfo(jnp.float32).eps) * 16)
+        is_mixed = (loss.weight != 0) & (loss.targets.max(-1) < least)
+        self.has_mixed_labels |= is_mixed.any()
+        return dataclasses.replace(loss, weight=jnp.where(is_mixed, jnp.nan, loss.weight))
+
+    def _counted(self, loss: Loss) -> Array:
+        """The weights of `loss` in the curvature, of which none may be negative."""
+        is_training = self.analysis.program.purpose is Purpose.TRAINING
+        by_size = is_training or isinstance(loss.family, Unknown)
+        return jnp.abs(loss.weight) if by_size else jnp.maximum(loss.weight, 0)
+
+    def value_and_grad(self) -> tuple[Array, Any, Leaves]:
+        """The returned scalar, the aux (or None) and the gradient."""
+        analysis, outputs = self.analysis, self._outputs
+        if analysis.graph is analysis.program.original:
+            grads = self.gradient
+        elif whole := analysis.program.with_gradient:
+            flat = self.run(whole, self.params, quiet=self._before if self._quiet else None)[0]
+            count = len(flat) - len(self.params)
+            outputs, grads = flat[:count], dict(zip(self.params, flat[count:]))
+        else:
+
+            def scalar(params: Leaves) -> tuple[Array, list[Any]]:
+                outputs = self._run_first(analysis.program.original, params)[0]
+                return devices.vary(outputs[0], self._axes), outputs
+
+            grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
+        result = jax.tree.unflatten(jax.tree.structure(analysis.program.result), outputs)
+        loss, aux = result if analysis.options.has_aux else (result, None)
+        return jnp.asarray(loss), aux, grads
+
+    def input_cotangents(self, tag: Node) -> tuple[Array, ...]:
+        """The derivative of the returned scalar in the inputs of one elementwise loss."""
+        loss, ends = self._weighted(tag), loss_inputs([tag])
+
+        def scalar(taps: list[Array]) -> Array:
+            tapped = dict(zip(ends, taps))
+            outputs = self.run(self.analysis.graph, self.params, taps=tapped, reverse=True)[0]
+            return devices.vary(outputs[0], self._axes)
+
+        if slopes := _slopes(tag):
+            found = [self.cotangents[slopes]]
+        elif is_inferred(tag):
+            own = jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())
+            found = [jnp.where(loss.weight == 0, 0, loss.weight * a) for a in own(loss.inputs)]
+        else:
+            found = jax.grad(scalar)(zero_taps(ends))
+        return tuple(a.astype(self.analysis.layout.dtype) for a in found)
+
+    def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, dict[Var, Array]]:
+        """The cotangents of the parameters and the layers' outputs, from those of each loss."""
+        flat = [a for per_loss in cotangents for a in per_loss]
+        return self._backward(0, list(map(devices.typed_like, flat, self._inputs)))
+
+    def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
+        """How the inputs of each loss change along `direction`. See `tangents.push`."""
+
+        def backward(cotangents: list[Array]) -> Leaves:
+            return self._backward(0, cotangents)[0]
+
+        def forward_mode(substitutes: Substitutes, direction: Leaves) -> list[Array]:
+            def inputs_at(params: Leaves) -> list[Array]:
+                options = {"read": self._ends, "applies": substitutes.applies}
+                values = self.run(self.analysis.graph, params, **options)[1]
+                return [values[var] for var in self._ends]
+
+            return jax.jvp(inputs_at, (self.params,), (direction,))[1]
+
+        along, ways = self.like_params(direction), (backward, forward_mode)
+        flat = iter(tangents.push(self.analysis, *ways, self._inputs, along, exactly))
+        return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
+
+
+def has_given_weights(loss: Loss) -> bool:
+    """Whether `loss` is a density with the user's own weights."""
+    return isinstance(loss.family, Score) and loss.family.weighted
+
+
+def _slopes(tag: Node) -> Var | None:
+    """The zero whose cotangent gives the targets of a loss that the matcher has found."""
+    return tag.params["found"].slopes if "found" in tag.params else None
+
+
+def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Arrays shaped like a loss's inputs, times the root of each value's weight.
+
+    A value of weight zero gives zero, whatever its padding holds.
+    """
+    root = jnp.sqrt(loss.weight).reshape(loss.weight.shape + (1,) * loss.family.event_ndim)
+    return tuple(jnp.where(root == 0, 0, root * a) for a in arrays)
+
+
+def whitened(loss: Loss, changes: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Tangents whose squared length is their quadratic form in the loss's curvature."""
+    root = jax.linear_transpose(
+        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
+    )
+    return weighted(loss, root(changes)[0])
+
+
+def coloured(loss: Loss, noise: Sequence[Array]) -> tuple[Array, ...]:
+    """The transpose of `whitened`: white `noise` gets the loss's curvature as its covariance."""
+    return weighted(loss, loss.family.root(loss.inputs, loss.targets, tuple(noise)))

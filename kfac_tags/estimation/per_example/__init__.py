@@ -1,0 +1,1 @@
+"""Each example's gradient, read from the rows of the layers."""

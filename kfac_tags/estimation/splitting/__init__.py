@@ -1,0 +1,1 @@
+"""How a loss combines its examples, and so how its batch can be split."""

@@ -1,0 +1,161 @@
+"""A part of a batch whose loss stands for that of the whole.
+
+With the part's share `s` of the examples, its loss is the whole batch's `head`, at `1 / s` times
+the part's own trained sums and at the whole batch's sums of data. The head is linear in the
+former. So the mean of those losses by share is the whole loss, with all of its derivatives.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base import devices
+from kfac_tags.estimation.splitting.growth import counterparts
+from kfac_tags.estimation.splitting.pooling import Pooling
+from kfac_tags.kernels.products import widened
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.interpreter import run
+
+Totals = dict[int, Array]  # some sums of the whole batch, by their numbers
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Located:
+    """Where the sums, the feedback and the draws of a `pooling` lie in the `graph` of a part."""
+
+    pooling: Pooling
+    graph: Graph
+    sums: list[Var]
+    feedback: list[tuple[Node, int]]
+    draws: list[Node]
+
+    @classmethod
+    def of(cls, pooling: Pooling, graph: Graph) -> "Located | None":
+        groups = [own.node for own in pooling.sums], [n for n, _ in pooling.feedback], pooling.draws
+        sums, fed, draws = (counterparts(nodes, pooling.growth.graph, graph) for nodes in groups)
+        if sums is None or fed is None or draws is None:
+            return None
+        found = [node.outputs[own.position] for node, own in zip(sums, pooling.sums)]
+        if any(var.shape != own.var.shape for var, own in zip(found, pooling.sums)):
+            return None
+        return cls(
+            pooling, graph, found, [(n, i) for n, (_, i) in zip(fed, pooling.feedback)], draws
+        )
+
+    def head(self, args: Sequence[Any], sums: Mapping[int, Array], **options: Any) -> list[Any]:
+        """The outputs of the head. Those that need a sum which is not among `sums` are void."""
+        values = [
+            devices.vary(sums[i].astype(var.dtype), devices.varying(var.aval))
+            if i in sums
+            else devices.zeros(var.shape, var.aval)
+            for i, var in enumerate(self.sums)
+        ]
+        return run(self.pooling.head, [*args, *values], **options)[0]
+
+    def changes(self, args: Sequence[Any], totals: Totals) -> dict[tuple[Node, int], Any]:
+        """The operands that the part reads of the whole batch."""
+        if not self.feedback:
+            return {}
+        return dict(zip(self.feedback, self.head(args, totals, quiet={})[-len(self.feedback) :]))
+
+    def combined(self, number: int, stacks: Sequence[Array], shares: Array) -> Array:
+        """A sum of the whole, from `stacks` of its values in the parts that have these `shares`."""
+        kind, every = self.pooling.sums[number].kind, jnp.concatenate(stacks)
+        if kind in ("max", "min"):
+            return getattr(every, kind)(0)
+        every = widened(every) if jnp.issubdtype(every.dtype, jnp.floating) else every
+        return every.sum(0) if kind == "sum" else jnp.tensordot(shares, every, 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PartProgram:
+    """The loss on parts of one size.
+
+    Attributes:
+        aux: is there if the part is to give what the whole batch's `aux` is made from.
+        result: the tree that the loss returns.
+    """
+
+    scalar: Located
+    aux: Located | None
+    result: Any
+    share: float
+
+    def run(
+        self, args: Sequence[Any], changes: Mapping[Any, Any], index: Any, **options: Any
+    ) -> tuple[list[Any], dict[Var, Any]]:
+        """Runs the part's graph with `changes`, and with keys of its own if it has an `index`."""
+        edits: dict[Node, dict[int, Callable[[Any], Any]]] = collections.defaultdict(dict)
+        for (node, i), value in changes.items():
+            edits[node][i] = functools.partial(_in_place_of, value)
+        for located in filter(None, (self.scalar, self.aux)) if index is not None else ():
+            for node in located.draws:
+                edits[node][0] = functools.partial(_folded, index)
+
+        def edited(own: dict[int, Callable[[Any], Any]], operands: list[Any]) -> list[Any]:
+            return [own[i](a) if i in own else a for i, a in enumerate(operands)]
+
+        operands = {node: functools.partial(edited, own) for node, own in edits.items()}
+        return run(self.scalar.graph, args, operands=operands, **options)
+
+
+def _in_place_of(value: Any, own: Any) -> Any:
+    return (
+        devices.vary(value, devices.varying(jax.typeof(own))) if isinstance(value, Array) else value
+    )
+
+
+def _folded(index: Array, key: Array) -> Array:
+    return jnp.vectorize(lambda key: jax.random.fold_in(key, index))(key)
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["batch", "totals", "aux_totals", "index"],
+    meta_fields=["program"],
+)
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Takes the place of a batch. `index` is the number of a micro-batch."""
+
+    program: PartProgram
+    batch: Any
+    totals: Totals
+    aux_totals: Totals
+    index: Array | None
+
+    def loss(self, params: Any) -> Any:
+        """What the user's loss returns, with the whole batch's scalar.
+
+        Its `aux` is the part's own, or else its values for each example and its sums.
+        """
+        program, args = self.program, jax.tree.leaves((params, self.batch))
+        scalar, aux = program.scalar, program.aux
+        changes = aux.changes(args, self.aux_totals) if aux else {}
+        changes |= scalar.changes(args, self.totals)
+        read = scalar.sums + (aux.sums if aux else [])
+        outputs, values = program.run(args, changes, self.index, read=read, keep_tags=True)
+        own = {
+            i: values[var] / program.share if pooled.kind == "sum" else values[var]
+            for i, (var, pooled) in enumerate(zip(scalar.sums, scalar.pooling.sums))
+            if i not in self.totals
+        }
+        value = scalar.head(args, own | self.totals, keep_tags=True)[0]
+        if aux is None:
+            return program.result.unflatten([value, *outputs[1:]])
+        growth = aux.pooling.growth
+        each = [a for a, var in zip(outputs[1:], aux.pooling.results) if growth.axes[var]]
+        return value, (each, [values[var] for var in aux.sums])
+
+
+def accepting_parts(loss: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """`loss`, which also takes a `Part` as its batch."""
+    return lambda params, batch: (
+        batch.loss(params) if isinstance(batch, Part) else loss(params, batch)
+    )

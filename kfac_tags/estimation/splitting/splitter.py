@@ -1,0 +1,282 @@
+"""Plans how a batch is split, or joined with others, and refuses where that changes its loss."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base import paths
+from kfac_tags._base.errors import describe, here
+from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags.estimation.splitting import pooling as poolings
+from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
+from kfac_tags.estimation.splitting.examples import (
+    NO_EXAMPLES,
+    Examples,
+    by_size,
+    find_examples,
+    raw_keys,
+)
+from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth
+from kfac_tags.estimation.splitting.parts import Located, PartProgram
+from kfac_tags.estimation.splitting.pooling import Pooling, uses_collectives
+from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs, loss_tags
+from kfac_tags.graph_matcher.losses import tag_losses
+from kfac_tags.tracer.dataflow import is_float
+from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.rules import has_tags
+from kfac_tags.tracer.tracing import Traced, trace
+
+_FIXED_SIZE = Coupling("it works for only one number of examples")
+_OWN_STATISTICS = Coupling("each part is to have statistics of its own")
+_OTHER_PROGRAM = Coupling("its program changes for a part of one example")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One device's batch as `whole` micro-batches of `size` examples, and `rest` more examples.
+
+    Attributes:
+        keys: the leaves of the batch that are raw PRNG keys.
+        programs: by the size of a part. Without them, each part has the loss as it is written.
+    """
+
+    examples: Examples = NO_EXAMPLES
+    size: int = 0
+    whole: int = 1
+    rest: int = 0
+    keys: frozenset[int] = frozenset()
+    programs: dict[int, PartProgram] | None = None
+
+    @property
+    def count(self) -> int:
+        return self.whole + bool(self.rest)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Those of all parts."""
+        return [self.size] * self.whole + [self.rest] * bool(self.rest)
+
+    def part(self, batch: Any, index: Array | int, size: int) -> Any:
+        """A micro-batch. Without a program to do that, it gets its own version of each key."""
+        if self.count == 1:
+            return batch
+        leaves, tree = jax.tree.flatten(self.examples.take(batch, index * self.size, size))
+        for i, a in enumerate(leaves if self.programs is None else ()):
+            is_typed = jnp.issubdtype(jax.typeof(a).dtype, jax.dtypes.prng_key) and not a.shape
+            leaves[i] = jax.random.fold_in(a, index) if is_typed or i in self.keys else a
+        return jax.tree.unflatten(tree, leaves)
+
+
+class Splitter:
+    """Knows how the loss pools the examples of batches of one shape."""
+
+    def __init__(self, loss: LossFunction, options: Options, params: Any, batch: Any) -> None:
+        self._loss, self._options, self._traces = loss, options, dict[int, Traced | None]()
+        self._params, self._batch = jax.tree.map(jax.typeof, (params, batch))
+        self._leaves = len(jax.tree.leaves(params))
+        self._plans: dict[tuple[int, int | None], Plan] = {}
+        self._growths: dict[int, Growth | Coupling] = {}
+
+    def _try(self, batch: Any) -> Traced | None:
+        try:
+            return trace(self._loss, (self._params, batch), self._options.axis_name)
+        except Exception:  # A loss that holds a size of its own may fail in any way on another.
+            return None
+
+    def _traced(self, size: int) -> Traced | None:
+        if size not in self._traces:
+            self._traces[size] = self._try(self.examples.resized(self._batch, size))
+        return self._traces[size]
+
+    def accepts(self, size: int) -> bool:
+        """Whether the loss also runs on `size` examples."""
+        return self._traced(size) is not None
+
+    def _trained(self, graph: Graph) -> list[Var]:
+        frozen = paths.select("frozen", self._options.frozen, self._params)
+        leaves = enumerate(graph.inputs[: self._leaves])
+        return [var for i, var in leaves if is_float(var) and i not in frozen]
+
+    @functools.cached_property
+    def _surveyed(self) -> tuple[Examples, frozenset[int], list[Node] | None]:
+        """The examples, the raw keys and the loss tags of this batch, from one search.
+
+        The tags are None if only a derivative rule holds them.
+        """
+        spared = paths.select("unsplit", self._options.unsplit, self._batch)
+        if (traced := self._try(self._batch)) is None:
+            return by_size(self._batch, spared), frozenset(), []
+        graph = traced.graph()
+        params, batch = self._trained(graph), graph.inputs[self._leaves :]
+        is_tagged, keys = has_tags(graph, params), raw_keys(graph, batch)
+        if graph.outputs and not graph.outputs[0].shape and not is_tagged:
+            tag_losses(graph, params, batch, with_unknown=True)
+        found, tags = find_examples(graph, batch, spared | keys), loss_tags(graph)
+        self._traces[found.size] = traced
+        return found, keys, None if is_tagged and not tags else tags
+
+    @property
+    def examples(self) -> Examples:
+        return self._surveyed[0]
+
+    def _growth(self, size: int) -> Growth | Coupling:
+        """The loss on `size` examples, beside that on a number which is traced anyway."""
+        if size not in self._growths:
+            known = (n for n in (self._options.micro_batch_size, self.examples.size) if n)
+            twin_size = int(next((n for n in known if 1 < n < size), 2 * size))
+            traced, twin = self._traced(size), self._traced(twin_size)
+            self._growths[size] = (
+                find_growth(traced.graph(), size, twin.graph(), twin_size)
+                if traced and twin
+                else _FIXED_SIZE
+            )
+        return self._growths[size]
+
+    def _pooling(self, size: int) -> Pooling | Coupling:
+        growth = self._growth(max(size, 2))
+        if isinstance(growth, Coupling):
+            return growth
+        found = poolings.of_scalar(growth, self._trained(growth.graph))
+        has_statistics = isinstance(found, Pooling) and found.feedback
+        return _OWN_STATISTICS if has_statistics and self._options.independent_parts else found
+
+    def micro_batches(self) -> Plan:
+        """The micro-batches, with the loss as it is written."""
+        most = self._options.micro_batch_size
+        if most is None:
+            return Plan()
+        if not self.examples.leaves:
+            raise ValueError(
+                f"The batch at {here()} has no array to cut into micro-batches. Pass the data as "
+                "`batch`, or leave out `micro_batch_size`."
+            )
+        size = max(min(int(most), self.examples.size), 1)
+        whole, rest = divmod(max(self.examples.size, 1), size)
+        return Plan(self.examples, size, whole, rest, self._surveyed[1])
+
+    def plan(self, devices: int, total: int | None = None) -> Plan:
+        """The parts of this batch on each of `devices`, which stand for one batch of `total`.
+
+        Without `total`, they stand for the batches of those devices together.
+        """
+        if (devices, total) not in self._plans:
+            self._plans[devices, total] = self._plan(devices, total)
+        return self._plans[devices, total]
+
+    @functools.cached_property
+    def exchanges(self) -> bool:
+        """Whether the loss pools the devices itself."""
+        traced = self._traced(self.examples.size)
+        return traced is not None and uses_collectives(traced.graph())
+
+    def _plan(self, devices: int, total: int | None) -> Plan:
+        plan, own = self.micro_batches(), self.examples.size
+        if (plan.count * devices == 1 and total is None) or not own:
+            return plan
+        plan = plan if plan.size else Plan(self.examples, own)
+        if self.exchanges and plan.count == 1:
+            return plan
+        found: dict[int, PartProgram] | Coupling
+        if self.exchanges:
+            found = Coupling("it pools the devices itself, and not the micro-batches")
+        else:
+            found = self._programs(plan, devices, total or own * devices)
+        if not isinstance(found, Coupling):
+            return dataclasses.replace(plan, programs=found)
+        # A loss of one size can only be meant for each device's own examples.
+        if found is not _FIXED_SIZE or plan.count > 1:
+            self._refuse(found, "shard the batch under `jit`, and leave out `micro_batch_size`")
+        return plan
+
+    def _programs(self, plan: Plan, devices: int, total: int) -> dict[int, PartProgram] | Coupling:
+        own, pooling = self.examples.size, self._pooling(total)
+        aux: Pooling | None = None
+        if isinstance(pooling, Coupling):
+            return pooling
+        if self._options.has_aux and plan.count > 1:
+            growth = self._growth(own)
+            found = growth if isinstance(growth, Coupling) else poolings.of_aux(growth)
+            if isinstance(found, Coupling):
+                return Coupling(f"in its `aux`, {found.reason}")
+            aux = found
+        # A size that is written out makes each device's own mean, and the devices are averaged.
+        whole = total / devices if devices > 1 and pooling.divides_by(own) else total
+        programs = {}
+        for size in set(plan.sizes):
+            if (traced := self._traced(size)) is None:
+                return _FIXED_SIZE
+            graph = traced.graph()
+            scalar, of_aux = Located.of(pooling, graph), Located.of(aux, graph) if aux else None
+            if scalar is None or (aux and of_aux is None):
+                return _OTHER_PROGRAM
+            result = jax.tree.structure(traced.result)
+            programs[size] = PartProgram(scalar, of_aux, result, size / whole)
+        return programs
+
+    def _refuse(self, coupling: Coupling, remedy: str) -> None:
+        if not self._options.independent_parts:
+            raise ValueError(
+                f"The parts of a batch cannot stand for the whole in {describe(self._loss)}, "
+                f"because {coupling.reason}. For the loss of the whole, {remedy}. To give each "
+                "part the loss as it is written, with statistics of its own as in batch norm, pass "
+                f"`independent_parts=True` ({here()})."
+            )
+
+    @functools.cached_property
+    def _own(self) -> Pooling | Coupling:
+        return self._pooling(self.examples.size) if self.examples.size else _FIXED_SIZE
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the graph shows that no example's loss values depend on another example."""
+        return isinstance(self._own, Pooling) and not self._own.feedback
+
+    @property
+    def weighs_by_tags(self) -> bool:
+        """Whether tags give the losses their weights, and not the scalar that is returned."""
+        tags = self._surveyed[2]
+        return tags is None or not all(
+            is_inferred(t) or getattr(t.params["family"], "weighted", False) for t in tags
+        )
+
+    @functools.cached_property
+    def divisor(self) -> Divisor | None:
+        """What the loss's sums are divided by, or None if the loss values are to be counted."""
+        tags, size = self._surveyed[2], self.examples.size
+        if tags is None or not size:
+            return None
+        values = sum(map(_count_values, tags)) / size or 1
+        if self.weighs_by_tags:
+            return Divisor("examples", values, False)
+        return None if isinstance(self._own, Coupling) else find_divisor(self._own, values)
+
+    @property
+    def located(self) -> Located:
+        """The sums in the loss of this very batch."""
+        traced = self._traced(self.examples.size)
+        assert traced is not None and isinstance(self._own, Pooling)
+        found = Located.of(self._own, traced.graph())
+        assert found is not None
+        return found
+
+    def check_joins(self) -> None:
+        """Raises unless this batch and others can stand for the one that holds them all."""
+        found: Pooling | Coupling | None = self._own
+        if found is not _FIXED_SIZE and self.weighs_by_tags:
+            growth = self._growth(max(self.examples.size, 2))
+            tags = [] if isinstance(growth, Coupling) else loss_tags(growth.graph)
+            read = loss_inputs(tags)
+            found = growth if isinstance(growth, Coupling) else poolings.mixing(growth, read)
+        # No batch holds them all if the loss has one size, so it can only be meant for each.
+        if isinstance(found, Coupling) and found is not _FIXED_SIZE:
+            self._refuse(found, "pass the examples as one batch")
+
+
+def _count_values(tag: Node) -> int:
+    shape = loss_inputs([tag])[0].stacked_shape
+    return math.prod(shape[: len(shape) - tag.params["family"].event_ndim])

@@ -1,0 +1,1 @@
+"""Finds the axis of the examples in each layer and each loss."""

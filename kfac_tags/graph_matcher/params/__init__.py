@@ -1,0 +1,1 @@
+"""Follows each parameter through its rearrangements to the operations that use it."""
