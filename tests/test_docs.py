@@ -27,6 +27,14 @@ def test_readme():
     assert page.loss(page.params, page.x, page.y) < 0.01
 
 
+def test_tutorial():
+    page = types.SimpleNamespace(**run_page("docs/tutorial.md"))
+    np.testing.assert_allclose(page.by_hand, page.of_library, atol=1e-5)
+    # The last layer's block is exact, as the page says.
+    exact = jax.hessian(lambda w: page.loss([page.params[0], w], page.x, page.y))(page.params[1])
+    np.testing.assert_allclose(page.blocks[1], exact.reshape(8, 8), atol=1e-5)
+
+
 def test_frameworks():
     names = run_page("docs/frameworks.md")
     assert all(names[f"{name}_loss"] < 0.1 for name in ("linen", "nnx", "equinox", "haiku"))

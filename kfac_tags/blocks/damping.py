@@ -10,7 +10,7 @@ from kfac_tags._base.devices import ONE, Devices
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.factors import Factor
 from kfac_tags.blocks.statistics import Curvature
-from kfac_tags.kernels.inverses import Damping, places_of
+from kfac_tags.kernels.inverses import Ridges, places_of
 from kfac_tags.kernels.reductions import joined
 
 
@@ -48,11 +48,11 @@ def damped_inverse(
     ridges = jnp.where(gain > 0, ridge * gain, 1)
     if exact_scalars:
         gain = jnp.where(is_exact, jnp.sqrt(gain), gain)
-    found = _invert(every, Damping(scales, jnp.tile(ridges, 2), jnp.tile(gain, 2)), devices)
+    found = _invert(every, Ridges(scales, jnp.tile(ridges, 2), jnp.tile(gain, 2)), devices)
     return Curvature(dict(zip(names, zip(found, found[len(names) :]))), diagonals)
 
 
-def _invert(arrays: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
+def _invert(arrays: Sequence[Array], damping: Ridges, devices: Devices) -> list[Array]:
     """Each form inverts all of its factors together."""
     forms, places = [type(Factor.of(a)) for a in arrays], places_of(arrays)
     found: dict[int, Array] = {}

@@ -19,7 +19,7 @@ from kfac_tags.kernels import inverses, products, spectra
 
 
 class Form(Protocol):
-    """How a factor is kept: `Dense`, `Diagonal` or a `Cut`."""
+    """How a factor is kept: `Dense`, `Diagonal` or a `BlockDiagonalForm`."""
 
     def shape(self, groups: int, n: int) -> tuple[int, ...]:
         """The shape in which such a factor is stored."""
@@ -54,7 +54,7 @@ class Factor(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+    def invert(arrays: Sequence[Array], damping: inverses.Ridges, devices: Devices) -> list[Array]:
         """The damped inverses of many stored factors of this form."""
 
     @abc.abstractmethod
@@ -125,7 +125,7 @@ class Dense(Factor):
         return products.gram(rows, few)
 
     @staticmethod
-    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+    def invert(arrays: Sequence[Array], damping: inverses.Ridges, devices: Devices) -> list[Array]:
         return inverses.invert(arrays, damping, devices)
 
     def diagonal(self) -> Array:
@@ -170,7 +170,7 @@ class Diagonal(Factor):
         return (products.widened(rows) ** 2).sum(0)
 
     @staticmethod
-    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+    def invert(arrays: Sequence[Array], damping: inverses.Ridges, devices: Devices) -> list[Array]:
         numbers = map(damping.take, inverses.places_of(arrays))
         return [
             per_group(reciprocal(per_group(a, scale) + ridge[:, None]), gain)
@@ -197,13 +197,13 @@ class Diagonal(Factor):
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class BlockDiagonalForm:
     """The form of a `BlockDiagonal` factor. Only its last block may be narrower than `width`."""
 
     width: int
 
     @classmethod
-    def evenly(cls, n: int, limit: int) -> "Cut":
+    def evenly(cls, n: int, limit: int) -> "BlockDiagonalForm":
         """The fewest equal blocks of at most `limit` that cover `n`."""
         width = -(-n // -(-n // limit))
         # A round width lets devices share the stored columns, also where a bias makes `n` odd.
@@ -233,8 +233,8 @@ class BlockDiagonal(Factor):
     """Dense diagonal blocks, [group, n, width]: each row holds the columns of its own block."""
 
     @property
-    def form(self) -> Cut:
-        return Cut(self.array.shape[2])
+    def form(self) -> BlockDiagonalForm:
+        return BlockDiagonalForm(self.array.shape[2])
 
     @property
     def _padded(self) -> Array:
@@ -257,7 +257,7 @@ class BlockDiagonal(Factor):
         return jnp.concatenate([a.reshape(len(self.array), -1) for a in vectors], 1)
 
     @staticmethod
-    def invert(arrays: Sequence[Array], damping: inverses.Damping, devices: Devices) -> list[Array]:
+    def invert(arrays: Sequence[Array], damping: inverses.Ridges, devices: Devices) -> list[Array]:
         factors = list(map(BlockDiagonal, arrays))
         pieces = [factor.pieces() for factor in factors]
         places = [

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.blocks.factors import Cut, Dense, Diagonal, Form
+from kfac_tags.blocks.factors import BlockDiagonalForm, Dense, Diagonal, Form
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.graph_matcher.params.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
@@ -144,7 +144,7 @@ def make_layout(
         if not is_looked_up and n - has_bias <= max_factor_size:
             return Dense
         is_cut = cuts_wide_factors and not is_looked_up
-        return Cut.evenly(n, int(max_factor_size)) if is_cut else Diagonal
+        return BlockDiagonalForm.evenly(n, int(max_factor_size)) if is_cut else Diagonal
 
     def block(matrix: Matrix) -> Block:
         _, inputs, outputs = matrix.source.shape

@@ -115,7 +115,7 @@ class Estimator:
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         split = SplitBatch(self._analyser, params, batch)
         statistics.check_state(state, split.analysis.layout)
-        new = split.heard().measure(
+        new = split.with_effects().measure(
             lambda forward, part: measure(forward, jax.random.fold_in(key, part))
         )
         # A batch that is not finite is skipped. It shows only while there has been no other.

@@ -138,7 +138,7 @@ class Fitting:
                 means, sums = statistic(forward, drawn, bases)
                 return Totals((means, tally), (sums, forward.count, counts))
 
-            means, sums, _ = (split.heard() if bases is None else split).reduce(part)
+            means, sums, _ = (split.with_effects() if bases is None else split).reduce(part)
             found = Weighted.of(split.weight(sums[1]), means, sums, split.analysis.layout.dtype)
             return split.devices.spread(found)
 

@@ -27,7 +27,7 @@ _STACK = 2**21  # the elements of a stack on a CPU, above which sharing a call g
 _TRIES = 12
 
 
-class Damping(NamedTuple):
+class Ridges(NamedTuple):
     """Stands for `gain * (scale * factor + ridge * I)⁻¹`, where the sum's mean eigenvalue is 1.
 
     Each field has one number for each group of each factor in a list.
@@ -37,17 +37,17 @@ class Damping(NamedTuple):
     ridge: Array
     gain: Array
 
-    def take(self, places: slice | np.ndarray) -> "Damping":
-        return Damping(*(a[places] for a in self))
+    def take(self, places: slice | np.ndarray) -> "Ridges":
+        return Ridges(*(a[places] for a in self))
 
 
 def places_of(factors: Sequence[Array]) -> list[slice]:
-    """Where the numbers of each of `factors` lie in a `Damping`."""
+    """Where the numbers of each of `factors` lie in the arrays of `Ridges`."""
     edges = itertools.accumulate(map(len, factors), initial=0)
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
-def invert(factors: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
+def invert(factors: Sequence[Array], damping: Ridges, devices: Devices) -> list[Array]:
     """The damped inverse of each of `factors` [group, n, n]. `devices` share the work."""
     return lax.platform_dependent(
         factors,
@@ -95,7 +95,7 @@ def _by_library(matrix: Array) -> Array:
     return matmul(root.mT, root)
 
 
-def _on_accelerator(factors: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
+def _on_accelerator(factors: Sequence[Array], damping: Ridges, devices: Devices) -> list[Array]:
     blocks = [(factor, *damping.take(at)) for factor, at in zip(factors, places_of(factors))]
 
     def every(method: Callable[[Array, Array], Array]) -> list[Array]:
@@ -176,7 +176,7 @@ def _padded_stacks(factors: Sequence[Array], devices: int) -> Iterator[tuple[int
         yield from ((width, part.tolist()) for part in np.array_split(every, count))
 
 
-def _on_cpu(factors: Sequence[Array], damping: Damping, devices: Devices) -> list[Array]:
+def _on_cpu(factors: Sequence[Array], damping: Ridges, devices: Devices) -> list[Array]:
     places, results = places_of(factors), {}
     for width, members in _padded_stacks(factors, devices.count):
         chosen = [factors[i] for i in members]

@@ -59,7 +59,7 @@ class Evaluation(NamedTuple):
 
     gradient: Leaves
     loss: Array | None = None  # an optax transformation is given only the gradient
-    excess: Array | None = None  # how far the loss could still fall, if the step tunes itself
+    suboptimality: Array | None = None  # how far the loss could still fall, if the step tunes
 
 
 class Observation(NamedTuple):
@@ -72,7 +72,7 @@ class Observation(NamedTuple):
     healthy: Array  # whether all is finite, and the state has a known format
 
 
-def observe(objective: Objective, request: Request, with_excess: bool) -> Observation:
+def observe(objective: Objective, request: Request, with_suboptimality: bool) -> Observation:
     """Evaluates `objective`, and measures the factors in the same forward pass."""
     batch = objective.batch
 
@@ -80,12 +80,14 @@ def observe(objective: Objective, request: Request, with_excess: bool) -> Observ
         (loss, aux, grads), dtype = forward.value_and_grad(), batch.analysis.layout.dtype
         grads = {i: a.astype(dtype) for i, a in grads.items()}
         grads |= {i: grads[i] + w * objective.params[i] for i, w in objective.weight_decay.items()}
-        excess = quadratic.excess(forward, loss).astype(dtype) if with_excess else None
-        return Totals(Evaluation(grads, loss, excess), None, aux)
+        suboptimality = (
+            quadratic.suboptimality(forward, loss).astype(dtype) if with_suboptimality else None
+        )
+        return Totals(Evaluation(grads, loss, suboptimality), None, aux)
 
     if batch.kept is not None or request.subsample is not None:
         # Outside the branches, the gradient is compiled once.
-        evaluation, _, aux = batch.heard().reduce(lambda forward, _: evaluate(forward))
+        evaluation, _, aux = batch.with_effects().reduce(lambda forward, _: evaluate(forward))
         return observe_factors(batch, request, evaluation, aux)
 
     # Micro-batches keep no forward pass, so each gives its gradient and its factors together.
@@ -95,12 +97,12 @@ def observe(objective: Objective, request: Request, with_excess: bool) -> Observ
         return Totals((evaluation, means), sums, aux)
 
     def with_factors() -> tuple[Any, ...]:
-        (evaluation, means), sums, aux = batch.heard().reduce(both)
+        (evaluation, means), sums, aux = batch.with_effects().reduce(both)
         new = Measurement(means, sums).state()
         return evaluation, aux, *_added(request, new, _is_healthy(evaluation, request))
 
     def without_factors() -> tuple[Any, ...]:
-        evaluation, _, aux = batch.heard().reduce(lambda forward, _: evaluate(forward))
+        evaluation, _, aux = batch.with_effects().reduce(lambda forward, _: evaluate(forward))
         return evaluation, aux, request.sums, _is_healthy(evaluation, request)
 
     return Observation(batch, *when(request.due, with_factors, without_factors))

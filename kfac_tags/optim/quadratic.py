@@ -70,12 +70,12 @@ def _small_step(forward: Forward, direction: Leaves) -> Array:
     return part * jnp.maximum(size, 1) / jnp.where(length > 0, length, 1)
 
 
-def excess(forward: Forward, loss: Array) -> Array:
+def suboptimality(forward: Forward, loss: Array) -> Array:
     """How far the tagged losses could still fall. Without targets, the loss's size stands in."""
     if any(f.targets is None and f.family.needs_targets for f in forward.losses):
         return jnp.abs(loss)
     terms = (
-        jnp.where(f.weight == 0, 0, f.weight * f.family.excess(f.inputs, f.targets)).sum()
+        jnp.where(f.weight == 0, 0, f.weight * f.family.suboptimality(f.inputs, f.targets)).sum()
         for f in forward.losses
     )
     return jnp.asarray(sum(terms))

@@ -19,7 +19,7 @@ from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule, RuleState
 from kfac_tags.optim.rules.orthogonal import Orthogonal
 from kfac_tags.optim.schedules import value_at, when
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step_size import Context, Move, TuningDue
+from kfac_tags.optim.step_size import Move, StepContext, TuningDue
 
 
 class OptimizerState(NamedTuple):
@@ -78,7 +78,7 @@ def _step(
 
     request = rule.request(old.preconditioner, objective.batch, refresh)
     observed = observe(objective, request, settings.tunes)
-    context = Context(objective, observed, settings, old.preconditioner.steps, tune)
+    context = StepContext(objective, observed, settings, old.preconditioner.steps, tune)
 
     damping, tuned = step_size.choose_damping(context, old.tuning, last)
     gradient, average = step_size.average_gradient(context, tuned, average)
@@ -109,7 +109,7 @@ def take_paced_step(
         value_at(setting, count, roles.layout.dtype)
         for setting in (pace.rate, rule.momenta(count).fast, rule.damping)
     )
-    observed = observe(objective, rule.request(state, batch, due), with_excess=False)
+    observed = observe(objective, rule.request(state, batch, due), with_suboptimality=False)
     gradient = batch.like_parameters(observed.evaluation.gradient)
     direction, new = rule.update(state, observed, gradient, Damping(damping, {}), due)
     direction = batch.like_parameters(direction)

@@ -28,7 +28,7 @@ class TuningDue(NamedTuple):
     damping: Due = False
 
 
-class Context(NamedTuple):
+class StepContext(NamedTuple):
     """What stays the same from a step's observation to its end."""
 
     objective: Objective
@@ -67,13 +67,13 @@ def due(settings: Settings, tuned: TuningState, count: Array) -> TuningDue:
 
 
 def choose_damping(
-    context: Context, tuned: TuningState, last: Leaves
+    context: StepContext, tuned: TuningState, last: Leaves
 ) -> tuple[Damping, TuningState]:
     """Takes in the new batch, and keeps a self-tuned damping in range of the curvature."""
-    objective, (gradient, _, excess) = context.objective, context.observed.evaluation
+    objective, (gradient, _, suboptimality) = context.objective, context.observed.evaluation
     analysis = objective.batch.analysis
-    if excess is not None:
-        tuned = tuning.observe(tuned, context.steps, dot(gradient, last), excess)
+    if suboptimality is not None:
+        tuned = tuning.observe(tuned, context.steps, dot(gradient, last), suboptimality)
     ridge = value = context.value("damping")
     if value is None or ridge is None:
         elements = sum(a.size for a in objective.params.values())
@@ -106,7 +106,9 @@ def _weakest_output(analysis: Analysis, curvature: statistics.Curvature) -> Arra
     return jnp.where(means > 0, means, jnp.inf).min()
 
 
-def average_gradient(context: Context, tuned: TuningState, old: Leaves) -> tuple[Leaves, Leaves]:
+def average_gradient(
+    context: StepContext, tuned: TuningState, old: Leaves
+) -> tuple[Leaves, Leaves]:
     """The gradient that the step follows, and the new average. That is empty if none is kept."""
     gradient = context.observed.evaluation.gradient
     if not context.settings.averages:
@@ -117,7 +119,7 @@ def average_gradient(context: Context, tuned: TuningState, old: Leaves) -> tuple
 
 
 def choose_move(
-    context: Context,
+    context: StepContext,
     tuned: TuningState,
     damping: Array,
     size: Array,
@@ -140,7 +142,7 @@ def choose_move(
     return move._replace(rate=best_rate if rate is None else rate), tuned
 
 
-def decayed(context: Context, move: Move) -> Move:
+def decayed(context: StepContext, move: Move) -> Move:
     """`move` with decoupled weight decay, which enters neither the momentum nor the tuning."""
     objective, decay = context.objective, context.value("decoupled_decay")
     if decay is None:
@@ -155,7 +157,7 @@ def decayed(context: Context, move: Move) -> Move:
 
 
 def _move(
-    context: Context, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
+    context: StepContext, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
 ) -> tuple[Move, Array]:
     """The move under the norm constraint, and the multiples of the two directions in it."""
     objective, used, constraint = context.objective, rate, context.value("norm_constraint")
@@ -170,7 +172,7 @@ def _move(
 
 
 def _approximate(
-    context: Context, tuned: TuningState, directions: list[Leaves], size: Array, damping: Array
+    context: StepContext, tuned: TuningState, directions: list[Leaves], size: Array, damping: Array
 ) -> tuple[Quadratic, TuningState]:
     """The quadratic approximation of the objective in the plane of the two `directions`."""
     objective, lengths = context.objective, quadratic.inner_products(directions)
@@ -191,7 +193,7 @@ def _approximate(
 
 
 def _best_multiples(
-    context: Context, tuned: TuningState, approximation: Quadratic, size: Array
+    context: StepContext, tuned: TuningState, approximation: Quadratic, size: Array
 ) -> tuple[Array, Array]:
     """The step size and the momentum that minimise `approximation` within the trust region."""
     rate, momentum = context.value("rate"), context.value("momentum")
@@ -221,7 +223,7 @@ def _parameter_norm(objective: Objective) -> Array:
 
 
 def _adapt_damping(
-    context: Context, tuned: TuningState, predicted: Array, moved: Leaves
+    context: StepContext, tuned: TuningState, predicted: Array, moved: Leaves
 ) -> TuningState:
     """Compares the `predicted` change of the objective with its change at `moved`."""
     objective, count, loss = context.objective, context.steps, context.observed.evaluation.loss

@@ -67,7 +67,7 @@ def init(dtype: Any) -> TuningState:
     return state._replace(noise=jnp.ones((), dtype))
 
 
-def distrust(state: TuningState) -> Array:
+def noise_level(state: TuningState) -> Array:
     """1 on noisy batches; near 0 where the approximation holds, as on a full batch."""
     return jnp.clip(5 * state.noise, 1e-6, 1)
 
@@ -84,12 +84,12 @@ def age(state: TuningState, count: Array) -> Array:
 def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:
     """The decay of the gradient's average, and the part of the gradient that is added to it."""
     horizon = jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
-    return (1 - 1 / horizon) * distrust(state), LOOKAHEAD * distrust(state)
+    return (1 - 1 / horizon) * noise_level(state), LOOKAHEAD * noise_level(state)
 
 
 def _period(state: TuningState, count: Array) -> Array:
     doublings = (age(state, count) >= jnp.array(DOUBLINGS)).sum()
-    return jnp.where(distrust(state) < 1, PERIOD, PERIOD * 2**doublings)
+    return jnp.where(noise_level(state) < 1, PERIOD, PERIOD * 2**doublings)
 
 
 def ends_period(state: TuningState, count: Array) -> Array:
@@ -102,7 +102,7 @@ def damping_factor(state: TuningState, count: Array) -> Array:
 
 def needs_inverses(state: TuningState, count: Array) -> Array:
     """Whether the damping has just moved, and fast enough to leave the inverses behind."""
-    return (count % PERIOD == 0) & (distrust(state) < 0.5)
+    return (count % PERIOD == 0) & (noise_level(state) < 0.5)
 
 
 def needs_measurement(state: TuningState, count: Array) -> Array:
@@ -110,19 +110,20 @@ def needs_measurement(state: TuningState, count: Array) -> Array:
 
     On noisy batches the trust region decides most steps, and an estimate serves as well.
     """
-    return ends_period(state, count) | (age(state, count) < SETTLE) | (distrust(state) < 1)
+    return ends_period(state, count) | (age(state, count) < SETTLE) | (noise_level(state) < 1)
 
 
-def observe(state: TuningState, count: Array, slope: Array, excess: Array) -> TuningState:
+def observe(state: TuningState, count: Array, slope: Array, suboptimality: Array) -> TuningState:
     """Takes in a new batch: its `slope` along the last step, and the loss that is left."""
     miss = jnp.minimum(ratio(jnp.abs(slope - state.slope), state.bend, state.noise), 1)
-    has_jumped = excess > JUMP * jnp.maximum(state.recent, state.earlier)
-    horizon = jnp.where(has_jumped, 1, 1 + age(state, count) / 16).astype(excess.dtype)
+    has_jumped = suboptimality > JUMP * jnp.maximum(state.recent, state.earlier)
+    horizon = jnp.where(has_jumped, 1, 1 + age(state, count) / 16).astype(suboptimality.dtype)
     return state._replace(
         damping=jnp.where(has_jumped, 0, state.damping),
         noise=state.noise + (miss - state.noise) / 4,
-        recent=state.recent + (excess - state.recent) / horizon,
-        earlier=state.earlier + (excess - state.earlier) / (1 + count / 4).astype(excess.dtype),
+        recent=state.recent + (suboptimality - state.recent) / horizon,
+        earlier=state.earlier
+        + (suboptimality - state.earlier) / (1 + count / 4).astype(suboptimality.dtype),
     )
 
 
@@ -137,13 +138,13 @@ def bound_damping(
     """
     damping = jnp.where(state.damping > 0, state.damping, mean_eigenvalue)
     floor = min(max(0.08 * width**2, LEAST_DAMPING[0]), LEAST_DAMPING[1])
-    least, most = floor * distrust(state), MOST_DAMPING
+    least, most = floor * noise_level(state), MOST_DAMPING
     return state._replace(damping=jnp.clip(damping, least * unit, most * mean_eigenvalue))
 
 
 def adapt_damping(state: TuningState, count: Array, change: Array, predicted: Array) -> Array:
     """Levenberg-Marquardt. It moves faster where the ratio can be trusted."""
-    factor = damping_factor(state, count) ** (5 - 4 * distrust(state))
+    factor = damping_factor(state, count) ** (5 - 4 * noise_level(state))
     gain = ratio(-change, -predicted)
     return state.damping * jnp.where(gain > 0.75, factor, jnp.where(gain >= 0.25, 1, 1 / factor))
 
@@ -161,7 +162,7 @@ def minimise(
             momentum = ratio(first * ratio(b, a) - second, jnp.where(left > 1e-4 * d, left, 0))
         else:
             momentum = ratio(-second - rate * b, d)
-        momentum = jnp.clip(momentum, 0, quadratic.measured * MOST_MOMENTUM / distrust(state))
+        momentum = jnp.clip(momentum, 0, quadratic.measured * MOST_MOMENTUM / noise_level(state))
     if rate is None:
         rate = jnp.maximum(ratio(-first - momentum * b, a), 0)
     return jnp.stack([rate, momentum])
@@ -199,7 +200,7 @@ def shrinkage(
     by_length = ratio(
         RADIUS * norm, jnp.sqrt(jnp.maximum(step @ quadratic.lengths @ step, 0)), jnp.inf
     )
-    return jnp.minimum(jnp.minimum(by_loss, by_length) / distrust(state), 1)
+    return jnp.minimum(jnp.minimum(by_loss, by_length) / noise_level(state), 1)
 
 
 def record(state: TuningState, quadratic: Quadratic, step: Array, size: Array) -> TuningState:

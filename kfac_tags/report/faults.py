@@ -72,7 +72,7 @@ def _faults(analysis: Analysis, params: Any, batch: Any) -> Iterator[NonFinite]:
 
     @meshes.compiled
     def evaluate(params: Any, batch: Any) -> Any:
-        forward = Forward(analysis, params, batch, quiet=True)
+        forward = Forward(analysis, params, batch, without_effects=True)
         values = forward.run(analysis.graph, forward.params, read=[v for *_, v in sites])[1]
         loss, _, grads = forward.value_and_grad()
         cotangents = [forward.cotangents[use.y] for use in uses]

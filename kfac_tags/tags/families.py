@@ -36,7 +36,7 @@ class Family(abc.ABC):
         root = functools.partial(self.root, inputs, targets)
         return root(jax.linear_transpose(root, inputs)(changes)[0])
 
-    def excess(self, inputs: Inputs, targets: Any) -> Array:
+    def suboptimality(self, inputs: Inputs, targets: Any) -> Array:
         """How far each value could still fall: never negative, whatever the loss's offset."""
         return jnp.abs(self.values(inputs, targets))
 
@@ -93,7 +93,7 @@ class Softmax(Family):
             result *= jnp.sqrt(jnp.maximum(targets.sum(-1, keepdims=True), 0))
         return (result,)
 
-    def excess(self, inputs: Inputs, targets: Any) -> Array:
+    def suboptimality(self, inputs: Inputs, targets: Any) -> Array:
         values = self.values(inputs, targets)
         if targets.ndim == values.ndim:
             return values
@@ -133,7 +133,7 @@ class Sigmoid(Family):
         half = jnp.exp(-jnp.abs(inputs[0]) / 2)
         return (half / (1 + half**2) * noise[0],)
 
-    def excess(self, inputs: Inputs, targets: Any) -> Array:
+    def suboptimality(self, inputs: Inputs, targets: Any) -> Array:
         p = targets.astype(inputs[0].dtype)
         return jnp.maximum(self.values(inputs, p) - _entropy(p) - _entropy(1 - p), 0)
 
@@ -193,7 +193,7 @@ class Normal(Family):
         mean = noise[0] / jnp.sqrt(variance)
         return (mean, noise[1] / (math.sqrt(2) * variance)) if len(inputs) == 2 else (mean,)
 
-    def excess(self, inputs: Inputs, targets: Any) -> Array:
+    def suboptimality(self, inputs: Inputs, targets: Any) -> Array:
         misfit = (inputs[0] - targets) ** 2 / self._variance(inputs)
         if self.variance is not None:
             return misfit / 2

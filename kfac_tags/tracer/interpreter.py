@@ -38,7 +38,7 @@ def run(
     hold: Collection[Var] = (),
     reverse: bool = False,
     keep_tags: bool = False,
-    quiet: effects.Snapshot | None = None,
+    without_effects: effects.Snapshot | None = None,
     applies: Mapping[Node, Callable[..., Any]] | None = None,
     operands: Mapping[Node, Callable[[list[Any]], list[Any]]] | None = None,
 ) -> tuple[list[Any], Values]:
@@ -48,7 +48,7 @@ def run(
         hold: variables that no derivative may pass through.
         reverse: make while loops fit for reverse mode, at the price of forward mode.
         keep_tags: bind the layer tags again.
-        quiet: leave out the effects, and let refs from outside start with these contents.
+        without_effects: leave out the effects, and let refs from outside start with these contents.
         applies: what to call for some nodes, in place of their own `apply`.
         operands: what changes the operands of some nodes.
     """
@@ -59,9 +59,9 @@ def run(
         while scope is not None:
             inside.setdefault(scope, {})[var] = None
             scope = scope.parent
-    flags = reverse, keep_tags, quiet is not None
+    flags = reverse, keep_tags, without_effects is not None
     interpreter = _Interpreter(inside, set(read), set(hold), applies or {}, operands or {}, *flags)
-    scratch = {} if quiet is None else effects.scratch_refs(graph, args, quiet)
+    scratch = {} if without_effects is None else effects.scratch_refs(graph, args, without_effects)
     outputs, values = interpreter.graph(graph, args, taps, scratch)
     return outputs, dict(zip(interpreter.readings(graph), values))
 
@@ -75,7 +75,7 @@ class _Interpreter:
     operands: Mapping[Node, Callable[[list[Any]], list[Any]]]
     reverse: bool
     keep_tags: bool
-    quiet: bool
+    without_effects: bool
     stored: set[Var] = dataclasses.field(default_factory=set)
 
     def readings(self, *graphs: Graph) -> list[Var]:
@@ -150,7 +150,7 @@ class _Interpreter:
         env.update(zip(gives, again(*_fetch(env, needs))))
 
     def _node(self, node: Node, env: Values, taps: Mapping[Var, Any]) -> None:
-        if self.quiet and effects.is_message(node):
+        if self.without_effects and effects.is_message(node):
             return
         args = _fetch(env, node.inputs)
         if node in self.operands:
@@ -179,7 +179,7 @@ class _Interpreter:
             return True
         if any(own and holds(node, own.__contains__) for own in (self.applies, self.operands)):
             return True
-        if self.quiet and holds(node, effects.is_message):
+        if self.without_effects and holds(node, effects.is_message):
             return True
         if self.keep_tags and node.name != "while" and holds(node, is_layer_tag):
             return True

@@ -9,7 +9,7 @@ import scipy.linalg
 from hypothesis import strategies as st
 
 import kfac_tags as kt
-from kfac_tags.blocks.factors import Cut, Factor
+from kfac_tags.blocks.factors import BlockDiagonalForm, Factor
 from tests.reference import assert_close, draw, normal
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -24,7 +24,11 @@ def cut(matrix, width):
 @hypothesis.given(st.integers(1, 2), st.integers(2, 9), st.integers(1, 8))
 def test_algebra_equals_that_of_the_dense_matrix(groups, n, limit):
     hypothesis.assume(limit < n)
-    form, rows, other = Cut.evenly(n, limit), normal(12, groups, n), normal(groups, n, 2, seed=2)
+    form, rows, other = (
+        BlockDiagonalForm.evenly(n, limit),
+        normal(12, groups, n),
+        normal(groups, n, 2, seed=2),
+    )
     dense = np.stack([cut(a.T @ a, form.width) for a in np.swapaxes(rows, 0, 1)])
 
     @jax.jit

@@ -57,7 +57,7 @@ def test_stacked_and_padded_inverses_equal_numpys():
 def test_more_factors_than_one_stack_holds():
     every = [definite(1, 3, seed) for seed in range(35)]
     scales, ridges, gains = np.random.default_rng(0).uniform(0.5, 2, (3, 35))
-    damping = inverses.Damping(scales, ridges, gains)
+    damping = inverses.Ridges(scales, ridges, gains)
     found = jax.jit(lambda *a: inverses.invert(*a, devices.ONE))(every, damping)
     for inverse, factor, scale, ridge, gain in zip(found, every, scales, ridges, gains):
         assert_close(inverse, gain * np.linalg.inv(scale * factor + ridge * np.eye(3)))
@@ -65,7 +65,7 @@ def test_more_factors_than_one_stack_holds():
 
 def invert_undamped(matrix):
     one = np.ones(1, "f")
-    invert = lambda a: inverses.invert([a], inverses.Damping(one, 0 * one, one), devices.ONE)
+    invert = lambda a: inverses.invert([a], inverses.Ridges(one, 0 * one, one), devices.ONE)
     return np.float64(jax.jit(invert)(np.float32(matrix)[None])[0][0])
 
 

@@ -47,7 +47,9 @@ class Examples:
 
         def weight(example: Array) -> Array:
             one = found.take(batch, example, 1)
-            weights = Forward(analyser(params, one), params, one, quiet=True).signed_weights
+            weights = Forward(
+                analyser(params, one), params, one, without_effects=True
+            ).signed_weights
             return total(map(jnp.abs, weights))
 
         if found.size == len(within) and can_compile(weight, jnp.zeros((), int)):

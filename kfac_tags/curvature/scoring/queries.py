@@ -52,7 +52,7 @@ class Queries:
 
     def _in_batch(self, layout: Layout, bases: Bases, batch: Any) -> Gradient:
         analyser, params = self._analyser, self._params
-        forward = Forward(analyser(params, batch), params, batch, quiet=True)
+        forward = Forward(analyser(params, batch), params, batch, without_effects=True)
         examples, rows = Examples(forward), ExampleRows(forward, layout)
         sizes = examples.alone(analyser, params, batch) * examples.faults
 

@@ -119,7 +119,9 @@ class Partition:
             located: Located = choose(program)
             args = jax.tree.leaves((self.params, self.plan.part(self.batch, index, size)))
             wanted, changes = [located.sums[i] for i in numbers], located.changes(args, known)
-            values = program.run(args, changes, self._number(index), read=wanted, quiet={})[1]
+            values = program.run(
+                args, changes, self._number(index), read=wanted, without_effects={}
+            )[1]
             return None, {i: values[var] for i, var in zip(numbers, wanted)}
 
         stacks, shares = self.stacked(self.in_turn(of_part)[1]), np.array(self.plan.sizes) / total
@@ -165,7 +167,9 @@ class Partition:
         assert aux is not None
         pooling, shares = aux.pooling, np.array(self.plan.sizes) / self.splitter.examples.size
         totals = {i: aux.combined(i, own, shares) for i, own in enumerate(zip(*sums))}
-        pooled = iter(aux.head(jax.tree.leaves((self.params, self.batch)), totals, quiet={}))
+        pooled = iter(
+            aux.head(jax.tree.leaves((self.params, self.batch)), totals, without_effects={})
+        )
         columns = zip(*each)
 
         def joined(axis: int) -> Array:
@@ -201,4 +205,4 @@ class Partition:
             located.sums[self._divisor.totals[0]],
             jax.tree.leaves((self.params, self.batch)),
         )
-        return self.devices.sum(run(located.graph, args, read=[var], quiet={})[1][var])
+        return self.devices.sum(run(located.graph, args, read=[var], without_effects={})[1][var])

@@ -63,22 +63,24 @@ class SplitBatch:
         self.analysis = analyser(parts.params, first)
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.analysis.params}
         self.kept: Forward | None = None
-        self._whole_params, self._quiet, self._copies = params, True, 1
+        self._whole_params, self._without_effects, self._copies = params, True, 1
         self._before = effects.snapshot(
             self.analysis.program.original, jax.tree.leaves((params, batch))
         )
 
-    def heard(self) -> "SplitBatch":
+    def with_effects(self) -> "SplitBatch":
         """The same, but with forward passes that have the loss's effects. A step has only one."""
         batch = copy.copy(self)
-        batch._quiet = False
+        batch._without_effects = False
         return batch
 
-    def keeping(self, heard: bool = True) -> "SplitBatch":
+    def keeping(self, with_effects: bool = True) -> "SplitBatch":
         """The same, with the forward pass run now and kept. Micro-batches cannot keep theirs."""
         batch = copy.copy(self)
         if self._plan.count == 1:
-            batch.kept = (self.heard() if heard else self)._forward(0, self._plan.size)
+            batch.kept = (self.with_effects() if with_effects else self)._forward(
+                0, self._plan.size
+            )
         return batch
 
     @property
@@ -188,7 +190,7 @@ class SplitBatch:
         if not self._parts.is_split:
             given = jax.tree.leaves((self._parts.params, self._parts.part(0, self._plan.size)))
             args = [params.get(*arg) for arg in enumerate(given)]
-            return run(self.analysis.program.original, args, quiet=self._before)[0][0]
+            return run(self.analysis.program.original, args, without_effects=self._before)[0][0]
         return self.mean(lambda f: f.run(f.analysis.program.original, params)[0][0])
 
     def _forward(self, index: Index, size: int) -> Forward:
@@ -200,7 +202,7 @@ class SplitBatch:
             parts = 1 / self._plan.programs[size].share
         elif self.devices.axes and uses_collectives(analysis.program.original):
             parts = self.devices.count
-        forward = Forward(analysis, params, batch, self._quiet, parts)
+        forward = Forward(analysis, params, batch, self._without_effects, parts)
         forward.share = size / self._parts.examples if self._plan.programs else 1.0
         if self.devices.axes and self.analysis.pools_devices:
             # The loss has weighed the devices already.

@@ -29,7 +29,8 @@ from kfac_tags.tracer.products import loss_variables, read_loss
 class Forward:
     """A model run on one batch. What a caller leaves unused is removed by the compiler.
 
-    The effects of the loss happen once, however often it is run again, or never if `quiet`.
+    The effects of the loss happen once, however often it is run again. With `without_effects`
+    they never happen.
 
     Args:
         parts: how many such batches share the weights that the user gave to a density.
@@ -46,12 +47,18 @@ class Forward:
     """
 
     def __init__(
-        self, analysis: Analysis, params: Any, batch: Any, quiet: bool = False, parts: float = 1
+        self,
+        analysis: Analysis,
+        params: Any,
+        batch: Any,
+        without_effects: bool = False,
+        parts: float = 1,
     ) -> None:
         self.analysis, self._parts, derived = analysis, parts, analysis.batch_axes.derived
         self._args = jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
-        self._quiet, self._before = quiet, effects.snapshot(analysis.program.original, self._args)
+        self._without_effects = without_effects
+        self._before = effects.snapshot(analysis.program.original, self._args)
         self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
         uses = analysis.match.uses + derived.uses(derived.of_leaf)
         inferred = [t for t in analysis.tags if is_inferred(t)]
@@ -86,14 +93,18 @@ class Forward:
         """Runs `graph` on the same batch with other `params`, without its effects."""
         params = self.like_params(params)
         args = [params.get(i, arg) for i, arg in enumerate(self._args)]
-        options.setdefault("quiet", self._before)
+        options.setdefault("without_effects", self._before)
         return run(graph, args, **options)
 
     def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
         """The run that gives the loss is the one that has the effects."""
-        is_heard = graph is self.analysis.program.original and not self._quiet
+        has_effects = graph is self.analysis.program.original and not self._without_effects
         return self.run(
-            graph, params, reverse=True, quiet=None if is_heard else self._before, **options
+            graph,
+            params,
+            reverse=True,
+            without_effects=None if has_effects else self._before,
+            **options,
         )
 
     def input_of(self, use: Use) -> Array:
@@ -166,7 +177,9 @@ class Forward:
         if analysis.graph is analysis.program.original:
             grads = self.gradient
         elif whole := analysis.program.with_gradient:
-            flat = self.run(whole, self.params, quiet=self._before if self._quiet else None)[0]
+            flat = self.run(
+                whole, self.params, without_effects=self._before if self._without_effects else None
+            )[0]
             count = len(flat) - len(self.params)
             outputs, grads = flat[:count], dict(zip(self.params, flat[count:]))
         else:

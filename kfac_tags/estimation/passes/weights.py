@@ -24,7 +24,7 @@ def _holds(analyser: Analyser, params: Any, batch: Any, test: Callable[[Forward]
 
     def of_first(params: Any, batch: Any) -> Array:
         part = plan.part(batch, 0, plan.size)
-        return test(Forward(analyser(params, part), params, part, quiet=True))
+        return test(Forward(analyser(params, part), params, part, without_effects=True))
 
     found = meshes.compiled(of_first)(params, batch)
     return not isinstance(found, jax.core.Tracer) and bool(found)

@@ -16,7 +16,7 @@ from kfac_tags.tracer.graph import Graph, Var, is_loss_tag
 Places = Mapping[Var, set[Subaxis]]  # where a leaf's leading axis lies in each value
 
 
-class Examples(NamedTuple):
+class ExampleLeaves(NamedTuple):
     """The number of examples in a batch, and the leaves whose leading axis counts them."""
 
     size: int
@@ -37,23 +37,23 @@ class Examples(NamedTuple):
         return self.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), batch)
 
 
-NO_EXAMPLES = Examples(0, frozenset())
+NO_EXAMPLES = ExampleLeaves(0, frozenset())
 
 
-def by_size(batch: Any, spared: Collection[int]) -> Examples:
+def by_size(batch: Any, excluded: Collection[int]) -> ExampleLeaves:
     """Without a graph, the largest array among the types of a `batch` stands for the examples."""
-    types = {i: t for i, t in enumerate(jax.tree.leaves(batch)) if i not in spared}
+    types = {i: t for i, t in enumerate(jax.tree.leaves(batch)) if i not in excluded}
     arrays = {i: t for i, t in types.items() if t.shape}
     size = max(arrays.values(), key=lambda t: t.size).shape[0] if arrays else 0
-    return Examples(size, frozenset(i for i, t in arrays.items() if t.shape[0] == size))
+    return ExampleLeaves(size, frozenset(i for i, t in arrays.items() if t.shape[0] == size))
 
 
-def find_examples(graph: Graph, batch: list[Var], spared: Collection[int]) -> Examples:
+def find_examples(graph: Graph, batch: list[Var], excluded: Collection[int]) -> ExampleLeaves:
     """The examples are those of the targets, or else lie outermost in a tagged loss.
 
     Where no leading axis can be followed to a loss, the largest array that is no table has them.
     """
-    arrays = {i: var for i, var in enumerate(batch) if var.shape and i not in spared}
+    arrays = {i: var for i, var in enumerate(batch) if var.shape and i not in excluded}
     if not arrays:
         return NO_EXAMPLES
     axes, tags = Axes(graph), list(filter(is_loss_tag, graph.walk()))
@@ -75,7 +75,7 @@ def find_examples(graph: Graph, batch: list[Var], spared: Collection[int]) -> Ex
     size = arrays[main].shape[0]
     alike = {i for i, var in arrays.items() if var.shape[0] == size}
     if size == 1:
-        return Examples(1, frozenset(alike))
+        return ExampleLeaves(1, frozenset(alike))
 
     # An array of the same length may still be a table, or lie along another axis.
     joined, known = (
@@ -91,7 +91,7 @@ def find_examples(graph: Graph, batch: list[Var], spared: Collection[int]) -> Ex
         for i in alike - joined
         if i in tables or any(at and known[v] for v, at in places[i].items())
     }
-    return Examples(size, frozenset(alike - apart))
+    return ExampleLeaves(size, frozenset(alike - apart))
 
 
 def raw_keys(graph: Graph, batch: list[Var]) -> frozenset[int]:

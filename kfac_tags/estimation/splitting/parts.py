@@ -62,7 +62,9 @@ class Located:
         """The operands that the part reads of the whole batch."""
         if not self.feedback:
             return {}
-        return dict(zip(self.feedback, self.head(args, totals, quiet={})[-len(self.feedback) :]))
+        return dict(
+            zip(self.feedback, self.head(args, totals, without_effects={})[-len(self.feedback) :])
+        )
 
     def combined(self, number: int, stacks: Sequence[Array], shares: Array) -> Array:
         """A sum of the whole, from `stacks` of its values in the parts that have these `shares`."""

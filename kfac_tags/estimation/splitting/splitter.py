@@ -16,7 +16,7 @@ from kfac_tags.estimation.splitting import pooling as poolings
 from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
 from kfac_tags.estimation.splitting.examples import (
     NO_EXAMPLES,
-    Examples,
+    ExampleLeaves,
     by_size,
     find_examples,
     raw_keys,
@@ -45,7 +45,7 @@ class Plan:
         programs: by the size of a part. Without them, each part has the loss as it is written.
     """
 
-    examples: Examples = NO_EXAMPLES
+    examples: ExampleLeaves = NO_EXAMPLES
     size: int = 0
     whole: int = 1
     rest: int = 0
@@ -103,25 +103,25 @@ class Splitter:
         return [var for i, var in leaves if is_float(var) and i not in frozen]
 
     @functools.cached_property
-    def _surveyed(self) -> tuple[Examples, frozenset[int], list[Node] | None]:
+    def _surveyed(self) -> tuple[ExampleLeaves, frozenset[int], list[Node] | None]:
         """The examples, the raw keys and the loss tags of this batch, from one search.
 
         The tags are None if only a derivative rule holds them.
         """
-        spared = paths.select("unsplit", self._options.unsplit, self._batch)
+        excluded = paths.select("unsplit", self._options.unsplit, self._batch)
         if (traced := self._try(self._batch)) is None:
-            return by_size(self._batch, spared), frozenset(), []
+            return by_size(self._batch, excluded), frozenset(), []
         graph = traced.graph()
         params, batch = self._trained(graph), graph.inputs[self._leaves :]
         is_tagged, keys = has_tags(graph, params), raw_keys(graph, batch)
         if graph.outputs and not graph.outputs[0].shape and not is_tagged:
             tag_losses(graph, params, batch, with_unknown=True)
-        found, tags = find_examples(graph, batch, spared | keys), loss_tags(graph)
+        found, tags = find_examples(graph, batch, excluded | keys), loss_tags(graph)
         self._traces[found.size] = traced
         return found, keys, None if is_tagged and not tags else tags
 
     @property
-    def examples(self) -> Examples:
+    def examples(self) -> ExampleLeaves:
         return self._surveyed[0]
 
     def _growth(self, size: int) -> Growth | Coupling:

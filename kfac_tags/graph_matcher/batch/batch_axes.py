@@ -20,7 +20,7 @@ _ROWS, _FEATURES = 0, 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Examples:
+class ExampleAxes:
     """Where the examples lie, as far as that can be proved."""
 
     count: int
@@ -106,11 +106,13 @@ class BatchAxes:
         return examples
 
     @functools.cached_property
-    def examples(self) -> Examples:
+    def examples(self) -> ExampleAxes:
         """The examples. Where the batch axis is lost, they are the first loss's leading axis."""
         ends, uses = self._batch_axis[1], self._match.uses
         if ends is None:
-            return Examples(1, [None] * len(self._tags), dict.fromkeys(uses, Subaxis(_ROWS, 1, 1)))
+            return ExampleAxes(
+                1, [None] * len(self._tags), dict.fromkeys(uses, Subaxis(_ROWS, 1, 1))
+            )
         inputs = [loss_inputs([tag]) for tag in self._tags]
         rows = [
             each[0].stacked_shape[: len(each[0].stacked_shape) - tag.params["family"].event_ndim]
@@ -128,7 +130,9 @@ class BatchAxes:
                         known = found and found[use.y]
                         places[use].add(known and self._canonical(use, known))
         single = {use: found.pop() for use, found in places.items() if len(found) == 1}
-        return Examples(count, of_loss, {u: d for u, d in single.items() if d and d.axis == _ROWS})
+        return ExampleAxes(
+            count, of_loss, {u: d for u, d in single.items() if d and d.axis == _ROWS}
+        )
 
     @functools.cached_property
     def samples(self) -> Samples:

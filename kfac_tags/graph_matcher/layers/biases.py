@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts, operand_of
-from kfac_tags.graph_matcher.params.follow import Found
+from kfac_tags.graph_matcher.params.follow import FoundUses
 from kfac_tags.graph_matcher.params.sources import Source
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.graph_matcher.params.views import View
@@ -16,7 +16,7 @@ _SUMS = ("add", "add_any", "sub")
 _REACH = 32  # values searched for each bias, which keeps matching linear in the graph
 
 
-def attach_biases(found: Found, facts: Facts) -> None:
+def attach_biases(found: FoundUses, facts: Facts) -> None:
     """Gives a product the nearest shift that sees the same cotangent and spans its outputs."""
     for node, uses in found.uses.items():
         for use in uses:
@@ -24,7 +24,7 @@ def attach_biases(found: Found, facts: Facts) -> None:
                 _attach(use, found, facts)
 
 
-def _attach(bias: Use, found: Found, facts: Facts) -> None:
+def _attach(bias: Use, found: FoundUses, facts: Facts) -> None:
     node = bias.node
     view = bias.view.times(-1.0) if node.name == "sub" else bias.view
     other = node.inputs[1 - bias.operand]

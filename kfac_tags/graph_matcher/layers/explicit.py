@@ -4,14 +4,14 @@ import collections
 from typing import Any
 
 from kfac_tags.graph_matcher.facts import Facts
-from kfac_tags.graph_matcher.params.follow import Found
+from kfac_tags.graph_matcher.params.follow import FoundUses
 from kfac_tags.graph_matcher.params.uses import Use, make_use
 from kfac_tags.tags import kinds, layers
 from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.graph import Graph, Node, Var, is_layer_tag
 
 
-def apply_tags(graph: Graph, found: Found, facts: Facts) -> None:
+def apply_tags(graph: Graph, found: FoundUses, facts: Facts) -> None:
     """Edits `found`. A tag whose weight is not a plain parameter is left to the matcher."""
     seen = set()
     for tag in graph.walk():
@@ -45,7 +45,7 @@ def _unmapped_shape(tag: Node, operand: int) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _use(tag: Node, operand: int, found: Found) -> Use | None:
+def _use(tag: Node, operand: int, found: FoundUses) -> Use | None:
     views, role = found.views.get(tag.inputs[operand], []), tag.params["roles"][operand]
     if len(views) != 1 or views[0].repeats or is_complex(tag.inputs[0]):
         return None
@@ -64,7 +64,7 @@ def _use(tag: Node, operand: int, found: Found) -> Use | None:
     )
 
 
-def _claim(tag: Node, leaves: set[int], found: Found, facts: Facts) -> None:
+def _claim(tag: Node, leaves: set[int], found: FoundUses, facts: Facts) -> None:
     """Forgets the uses of `leaves` that are nearest above the tag's output."""
     y, x = tag.inputs[:2]
     pending: collections.deque[Var] = collections.deque([y])

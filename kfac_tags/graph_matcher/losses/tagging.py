@@ -24,7 +24,7 @@ from kfac_tags.tags.families import Family, Unknown
 from kfac_tags.tracer.graph import Graph, Node, Var, emit
 
 
-class Found(NamedTuple):
+class FoundLoss(NamedTuple):
     """The parameter "found" of a tag that the matcher has added."""
 
     cuts: tuple[Var, ...]  # the values through which the loss reaches the scalar
@@ -80,7 +80,7 @@ def _attached(value: Array, shadow: Array) -> Array:
     return _attach(value, jnp.broadcast_to(shadow, value.shape).astype(value.dtype))
 
 
-def _tag(family: Family, operands: dict[str, Var], found: Found, like: Node) -> Node:
+def _tag(family: Family, operands: dict[str, Var], found: FoundLoss, like: Node) -> Node:
     values = operands["values"]
     params = {"family": family, "roles": tuple(operands), "weight": 1.0, "found": found}
     return Node(
@@ -95,8 +95,8 @@ def _tag(family: Family, operands: dict[str, Var], found: Found, like: Node) -> 
 
 
 def _tag_unknown(var: Var, slots: list[Slot], like: Node, into: list[Node]) -> None:
-    tag = _tag(Unknown(), {"values": var, "input": var}, Found(()), like)
-    tag.params["found"] = Found(tuple(tag.outputs))
+    tag = _tag(Unknown(), {"values": var, "input": var}, FoundLoss(()), like)
+    tag.params["found"] = FoundLoss(tuple(tag.outputs))
     into.append(tag)
     for slot in slots:
         slot.fill(tag.outputs[0])
@@ -136,7 +136,7 @@ def _tag_piece(piece: Piece, terms: Terms, context: Context, into: list[Node]) -
         targets = piece.targets.then(lax.stop_gradient)
         operands["targets"] = add(targets.compute, *targets.inputs)
     operands = {"values": zeros(x, piece.family.event_ndim)} | operands
-    tag = _tag(piece.family, operands, Found((own, *piece.shifts), slopes), piece.node)
+    tag = _tag(piece.family, operands, FoundLoss((own, *piece.shifts), slopes), piece.node)
     into.append(tag)
     output = add(raised, from_own(piece.output), tag.outputs[0], *piece.response.inputs)
     for slot in terms.slots[piece.output]:

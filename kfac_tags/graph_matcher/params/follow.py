@@ -36,7 +36,7 @@ class Refusal:
 
 
 @dataclasses.dataclass
-class Found:
+class FoundUses:
     """What became of the parameters, by leaf number."""
 
     views: Views = dataclasses.field(default_factory=dict)
@@ -45,7 +45,7 @@ class Found:
     generic: dict[int, Node] = dataclasses.field(default_factory=dict)
 
 
-def follow(graph: Graph, params: Mapping[int, Var], facts: Facts) -> Found:
+def follow(graph: Graph, params: Mapping[int, Var], facts: Facts) -> FoundUses:
     """The uses that feed a loss, and the places where no rule applies."""
     walk = Walk(facts)
     for leaf, var in params.items():
@@ -58,7 +58,7 @@ class Walk:
     """Carries views through a graph, and notes each node that consumes one."""
 
     def __init__(self, facts: Facts) -> None:
-        self.facts, self.found = facts, Found()
+        self.facts, self.found = facts, FoundUses()
         self.views = self.found.views
         # Matrices of parameters that were mixed with other arrays without gaining rows. If such a
         # matrix goes on to act as a weight, then it was neither a scale nor an embedding.

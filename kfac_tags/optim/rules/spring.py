@@ -86,7 +86,9 @@ class Spring(Rule[SpringState]):
         damping: Damping,
         due: RefreshDue,
     ) -> tuple[Leaves, SpringState]:
-        batch = observed.batch if observed.batch.kept else observed.batch.keeping(heard=False)
+        batch = (
+            observed.batch if observed.batch.kept else observed.batch.keeping(with_effects=False)
+        )
         assert batch.kept is not None
         layout, is_own = batch.analysis.layout, observed.evaluation.loss is not None
         momentum, ridge = value_at(self.momentum, state.steps, layout.dtype), damping.value
