@@ -35,6 +35,7 @@ def test_tutorial():
     np.testing.assert_allclose(page.blocks[1], exact.reshape(8, 8), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_frameworks():
     names = run_page("docs/frameworks.md")
     assert all(names[f"{name}_loss"] < 0.1 for name in ("linen", "nnx", "equinox", "haiku"))
@@ -50,6 +51,7 @@ def test_losses():
     ]
 
 
+@pytest.mark.slow
 def test_optax():
     names = run_page("docs/optax.md")
     loss, batch = names["loss"], names["batch"]
@@ -76,6 +78,7 @@ def test_tuning():
     assert run_page("docs/tuning.md")["state"].steps == 1
 
 
+@pytest.mark.slow
 def test_wavefunctions():
     names = run_page("docs/wavefunctions.md")
     assert names["params"]["w"][0, 0] > 0
@@ -90,12 +93,14 @@ def test_getting_started():
     assert run_page("docs/getting-started.md")["stats"].loss < 1e-3
 
 
+@pytest.mark.slow
 def test_long_runs():
     names = run_page("docs/long-runs.md")
     assert (names["fault"].what, names["fault"].path) == ("input", "['w']")
     assert names["state"].preconditioner.steps == 1
 
 
+@pytest.mark.slow
 def test_curvature():
     names = run_page("docs/curvature.md")
     assert names["posterior"].noise == pytest.approx(0.1, rel=0.2)

@@ -104,6 +104,7 @@ def expected_step(params, x):
     return {k: params[k] - 0.1 * step[k] for k in params}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [None, by_hand])
 def test_wavefunction_takes_the_natural_step(function):
     (params, x), opt = wavefunction(), make(function)

@@ -17,6 +17,7 @@ from tests.reference import (
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", networks.ALL)
 def test_ekfac_is_the_projection_of_the_exact_block_and_so_never_further(network):
     model, params, x, layers = network()

@@ -37,6 +37,7 @@ def test_scores_agree_with_leave_one_out_refits_of_a_ridge_regression():
     assert_close(fitted.scores(queries, batches, query_loss=negated), -scores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [*networks.ALL, networks.packed])
 def test_scores_equal_those_of_explicit_gradients(network):
     model, params, x, _ = network()
@@ -59,6 +60,7 @@ def explicit_scores(fitted, query_loss, loss, w, batch):
     return each(query_loss) @ np.linalg.solve(matrix, each(loss).T) / len(batch[0])
 
 
+@pytest.mark.slow
 def test_mean_of_sequences_own_means_and_a_query_loss_of_mixed_signs():
     mask = np.float64(np.arange(6) < np.array([1, 2, 6, 5])[:, None])
     w, batch = normal(3, 4), (normal(4, 6, 3), np.arange(24).reshape(4, 6) % 4, mask)

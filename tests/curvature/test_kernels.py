@@ -51,6 +51,7 @@ ROUNDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("operator", [kt.ggn, kt.hessian])
 def test_differences_of_one_kernel_are_near_its_own_rounding(operator, rounding):
@@ -86,6 +87,7 @@ def test_a_backward_rule_that_jax_cannot_transpose_is_followed_exactly():
     assert_close(kt.ggn(functools.partial(loss, kernel), params, [x]).to_dense(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_all_exact_products_and_a_posterior_work_through_ragged_dot():
     params, x, sizes = draw(experts=(2, 3, 4), head=(4, 2)), normal(6, 3), jnp.array([2, 4])

@@ -75,6 +75,7 @@ def test_tuning_reaches_the_maximum_of_the_marginal_likelihood(per_layer):
     np.testing.assert_allclose([*slopes, of_noise], 0, atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [*networks.ALL, networks.packed])
 def test_predictive_variance_equals_that_of_the_dense_jacobian(network):
     model, params, x, _ = network()

@@ -47,6 +47,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loader_gives_the_result_of_its_list(name):
     w, x, make = normal(4, 1), np.vstack(BATCHES), LOADERS[name]
@@ -77,6 +78,7 @@ def test_a_function_that_has_changed_is_not_taken_from_a_cache():
     assert_close(scores[1], 2 * scores[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["influence", "predict", "ggn"])
 def test_what_a_loss_closes_over_goes_with_its_owner(use):
     def run():

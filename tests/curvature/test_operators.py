@@ -28,6 +28,7 @@ def flat(tree):
     return ravel_pytree(tree)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [kt.kfac, kt.ekfac, kt.ggn, kt.hessian, kt.empirical_fisher])
 def test_methods_agree_with_the_dense_matrix(make):
     op, vector = operator(make), draw(3, **SHAPES)
@@ -116,6 +117,7 @@ class Loader:
         yield from ((self.x[:5], self.y[:5]), (self.x[5:], self.y[5:]))
 
 
+@pytest.mark.slow
 def test_exact_operators_equal_plain_jax(capsys):
     params = draw(w=(3, 4), v=(4, 3))
     vector, unravel = ravel_pytree(params)

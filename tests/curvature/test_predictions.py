@@ -62,6 +62,7 @@ def test_a_prior_is_a_penalty_and_leaves_the_curvature_of_the_data_as_it_is():
     assert not kt.explain(lambda p, x: both(p, (x, batch[1])), params, x).fallbacks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_softmax", [True, False])
 def test_sampled_predictive_is_the_mean_over_linearised_draws(is_softmax):
     model, params, x, _ = networks.mlp()

@@ -71,6 +71,7 @@ def test_tokens_of_batches_of_different_lengths(of):
     assert_close(of.fitted.scores(of.batch, [first, rest], per_token=True), of.scores())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrange", [lambda a: a.T, jnp.ravel, lambda a: a.T.ravel()])
 def test_tokens_are_found_however_the_loss_lays_them_out(of, arrange):
     def other(p, batch):
@@ -105,6 +106,7 @@ def test_queries_go_in_groups_and_gradients_in_strips(of, monkeypatch):
     assert_close(fitted.scores(of.batch, [of.batch], **three), of.scores().sum(2))
 
 
+@pytest.mark.slow
 def test_micro_batches(of):
     fitted, expected = of.fit(micro_batch_size=3), of.scores()
     assert_close(fitted.scores(of.batch, [of.batch], per_token=True), expected)
@@ -129,6 +131,7 @@ def test_refined_scores_are_those_of_the_exact_gauss_newton_matrix(of):
         of.fitted.refined(of.parts(), max_steps=1).scores(first, [first])
 
 
+@pytest.mark.slow
 def test_a_scan_resumes_under_other_rounding_but_not_with_other_parameters(tmp_path):
     def narrow(p, x):
         x, u, v = (a.astype(jnp.bfloat16) for a in (x, p["u"], p["v"]))

@@ -36,6 +36,7 @@ def kfac_of_scores(params, xs):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sampled", "exact", "empirical"])
 @pytest.mark.parametrize("use", [jnp.sum, lambda log_p: 0.0 * log_p[0], lambda _: jnp.zeros(())])
 def test_curvature_is_the_mean_outer_product_of_the_scores(mode, use):
@@ -110,6 +111,7 @@ def idiom(laplacian, tag):
     return energy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("laplacian", [by_hessian, by_loop, by_folx])
 @pytest.mark.parametrize("tag", [False, True])
 def test_ferminet_idiom_has_twice_the_mean_outer_product(laplacian, tag, caplog):

@@ -135,6 +135,7 @@ def own_and_mutual_influence(p, x):
     return found.self_influence([x]), found.scores(x, [x])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

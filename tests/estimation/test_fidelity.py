@@ -130,6 +130,7 @@ def test_trained_labels_of_a_cross_entropy_are_reported():
     assert "through the targets" in kt.explain(loss, normal(3, 2), normal(5, 3)).fallbacks[""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"total_steps": 9}])
 def test_a_step_writes_to_a_ref_once(settings):
     calls, w, x = jax.new_ref(jnp.zeros((), jnp.int32)), normal(3, 2), normal(8, 3)

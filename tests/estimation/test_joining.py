@@ -90,6 +90,7 @@ def check_products(operator, names, places, micro_batch_size):
     assert_close(found, expected, 1e-8)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.sampled_from([kt.ggn, kt.hessian]),
     st.lists(st.sampled_from([*USUAL, *COUPLED]), min_size=1, max_size=2),
@@ -105,6 +106,7 @@ def test_random_cuts_give_the_joined_batchs_product_or_are_refused(operator, nam
         hypothesis.event("refused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USUAL)
 def test_usual_poolings_are_not_refused(name):
     check_products(kt.ggn, [name], [2], 4)
@@ -126,6 +128,7 @@ def test_independent_parts_have_statistics_of_their_own():
         assert_close(found.to_dense(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["mask"], ["fixed divisor"], ["mean", "average"]])
 def test_a_fit_on_a_generator_is_that_of_the_joined_batch(names):
     loss, w, batch = problem(names)
@@ -149,6 +152,7 @@ def test_a_weight_that_is_not_a_number_shows():
     assert np.isnan(kt.ggn(loss, w, cut(batch, 4)) @ w).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["kfac", "ekfac"])
 def test_sample_weights_give_the_closed_forms_posterior(method):
     loss = lambda w, b: jnp.average((b[0] @ w - b[1])[:, 0] ** 2, weights=b[2])

@@ -30,6 +30,7 @@ def plain(p, x):
     return ((jnp.tanh(x @ p["u"]) @ p["v"] - 1) ** 2).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"), [(AxisType.Auto, FIXED), (AxisType.Explicit, {"total_steps": 9})]
 )
@@ -72,6 +73,7 @@ def products_of_one_device(step, *args):
     return jax.jit(step).lower(*args).compile().cost_analysis()["flops"]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_compiler
 @pytest.mark.parametrize("style", ["mesh", "shard_map"])
 @pytest.mark.parametrize(
@@ -106,6 +108,7 @@ def assert_sharded_alike(found, expected):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim), jax.tree_util.keystr(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [FIXED | {"momentum": 0.5}, {"total_steps": 9}])
 @pytest.mark.parametrize(
     ("of_params", "of_state"), [(P(), P()), (P(None, "data"), P()), (P(), P("data"))]
@@ -124,6 +127,7 @@ def test_a_step_on_automatic_axes_returns_all_as_it_came(settings, of_params, of
     assert_close(found, expected, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P(), P(None, "data")])
 def test_updates_are_sharded_like_the_parameters(spec):
     params, x = on_automatic_axes(spec)
@@ -131,6 +135,7 @@ def test_updates_are_sharded_like_the_parameters(spec):
     assert_sharded_alike(jax.jit(tx.update)(params, tx.init(params), params, batch=x)[0], params)
 
 
+@pytest.mark.slow
 def test_sharded_curvature_gives_vectors_that_every_process_can_read():
     params, x = on_automatic_axes(P())
     op, posterior = kt.kfac(stacked, params, [x]), kt.laplace(stacked, params, [x])

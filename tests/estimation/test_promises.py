@@ -57,6 +57,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_dense_blocks_are_exact_for_one_example(name):
     tagged, plain = LOSSES[name]
@@ -106,6 +107,7 @@ POOLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POOLED)
 @pytest.mark.parametrize("batch", [1, 4])
 def test_deep_linear_network_is_exact_under_reduce(name, batch):
@@ -151,6 +153,7 @@ def tokens(c=1.0):
     return {"x": np.random.default_rng(0).integers(6, size=(4, 3)), "mask": np.ones((4, 3)), "c": c}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["exact", "sampled", "empirical"])
 def test_scaling_the_loss_scales_the_curvature(mode):
     assert_close(

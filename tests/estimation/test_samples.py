@@ -36,6 +36,7 @@ def scores(params, xs, *args):
     return jax.vmap(lambda x: jax.grad(log_psi)(params, x, *args))(xs)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.sampled_from(ENVELOPES), st.sampled_from(["exact", "sampled", "empirical"]), st.booleans()
 )
@@ -78,6 +79,7 @@ def weighted(centre):
     return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centre", [False, True])
 @pytest.mark.parametrize("split", ["whole", "micro-batches", "batches"])
 def test_curvature_is_the_weighted_sum_over_all_parts(centre, split):
@@ -94,6 +96,7 @@ def test_curvature_is_the_weighted_sum_over_all_parts(centre, split):
         assert_close(found["a"], expected[0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centre", [False, True])
 @pytest.mark.parametrize("sharing", ["expand", "reduce"])
 def test_whole_weights_are_repeated_samples(centre, sharing):
@@ -105,6 +108,7 @@ def test_whole_weights_are_repeated_samples(centre, sharing):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("rule", ["natural", "spring"])
 @pytest.mark.parametrize("pools", [False, True])

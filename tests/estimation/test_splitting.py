@@ -52,6 +52,7 @@ def step(loss, w, batch, wrap=lambda f: f, **options):
     return moved, stats.loss, stats.gradient_norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POOLINGS)
 def test_micro_batches(name):
     loss, w, batch = problem(POOLINGS[name])
@@ -70,6 +71,7 @@ def test_devices(name):
     assert_close(step(loss, w, batch, wrap, axis_name="data"), step(loss, w, batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(POOLINGS)[:4])
 def test_several_batches_have_the_hessian_of_their_union(name):
     loss, w, batch = problem(POOLINGS[name])

@@ -92,6 +92,7 @@ def test_gradient_is_right_and_the_default_trains(function):
     assert stats.loss < first / 20
 
 
+@pytest.mark.slow
 def test_unused_frozen_integer_and_empty_leaves_are_fine():
     params = draw(w=(3, 2), ice=(2, 2), spare=(2,), void=(0, 2)) | {"count": jnp.array(3)}
     x = normal(4, 3)

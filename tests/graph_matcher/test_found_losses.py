@@ -91,6 +91,7 @@ def terms(draw):
     return family, spelling, *(draw(st.sampled_from(each)) for each in choices)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     st.lists(terms(), min_size=1, max_size=2),
     st.booleans(),
@@ -164,6 +165,7 @@ WHOLE_LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLE_LOSSES)
 def test_gauss_newton_matrix_equals_the_dense_one(name):
     (params, batch), outer = problem(), WHOLE_LOSSES[name]
@@ -220,6 +222,7 @@ def test_other_loss_takes_its_output_factor_from_the_gradient():
         assert_close(dense(kt.kfac, loss, w, (x, y), mode=mode), expected)
 
 
+@pytest.mark.slow
 def test_unknown_term_beside_a_known_one_is_refused_and_still_has_influence():
     def outer(z, b):
         log_p = log_softmax(z)
@@ -329,6 +332,7 @@ def test_optimizer_takes_the_twins_steps(settings):
     assert_close(*map(trained, twins("hard")), 1e-6)
 
 
+@pytest.mark.slow
 def test_negative_weights_count_by_their_size_only_in_training():
     params, batch = problem()
     signed = lambda sign, f: of_outputs(lambda z, b: sign * f(z, b["hard"]).mean())
@@ -413,6 +417,7 @@ TANGLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "group", [TANGLED, WHOLE_LOSSES, OTHERS], ids=["tangled", "whole", "other"]
 )

@@ -60,6 +60,7 @@ CONVS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVS)
 def test_convolution_equals_a_dense_product_with_its_patches(name):
     x_shape, w_shape, arguments = CONVS[name]
@@ -109,6 +110,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_embedding_equals_a_dense_product_with_one_hot_rows(name):
     params, head = draw(table=(5, 2)), lambda h: jnp.tanh(h.cumsum(1).cumsum(2))

@@ -106,6 +106,7 @@ TERM = st.tuples(
 )
 
 
+@pytest.mark.slow
 @hypothesis.given(st.lists(TERM, min_size=1, max_size=2), st.sampled_from([1.0, 6.0]))
 def test_random_losses_get_their_own_matrix_or_are_refused(terms, scale):
     def outer(z, b):
@@ -122,6 +123,7 @@ def test_random_losses_get_their_own_matrix_or_are_refused(terms, scale):
         hypothesis.event("refused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USUAL)
 def test_usual_losses_are_not_refused(name):
     check(lambda z, b: USUAL[name](z, b).mean(), 10.0 if "barrier" in name else 1.0)
@@ -136,6 +138,7 @@ def test_no_term_is_left_out(name):
         check(outer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poisson", "huber as a difference", "log-cosh"])
 def test_a_loss_without_a_name_has_the_results_of_its_tagged_twin(name):
     params, batch = problem()

@@ -164,6 +164,7 @@ STACKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STACKED)
 def test_stacked_weights_get_a_block_per_layer(name):
     params, x = draw(w=(4, 3, 3), b=(4, 3)), normal(1, 3)

@@ -19,6 +19,8 @@ import kfac_tags as kt
 from kfac_tags.integrations.keras import Orthogonal
 from tests.test_docs import run_page
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 X, Y = (RANDOM.normal(size=(16, n)).astype("float32") for n in (3, 2))
 TOKENS = RANDOM.integers(0, 5, (16, 4)).astype("int32")

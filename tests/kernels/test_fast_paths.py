@@ -84,6 +84,7 @@ def test_failed_cholesky_recovers():
     assert 0 < values.min() < values.max() < 1e7
 
 
+@pytest.mark.slow
 @given(
     space=st.sampled_from([(7,), (6, 5), (5, 4, 4)]),
     stride=st.sampled_from([1, 1, 2]),

@@ -83,6 +83,7 @@ def test_equinox_module_of_arrays_and_numbers_has_the_state_of_its_arrays():
     assert_close(*(kt.Optimizer(loss).init(model, x, key=KEY) for model in models))
 
 
+@pytest.mark.slow
 def test_equinox_module_with_functions_in_both_optimizers():
     _, x, y = problem()
     layers = [eqx.nn.MLP(3, 2, 4, 1, key=KEY), eqx.nn.Dropout(0.1, inference=True)]

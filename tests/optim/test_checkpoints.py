@@ -49,6 +49,7 @@ def test_run_resumes_bit_for_bit_in_a_new_process(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, restore(tmp_path / "whole", start()), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.eight_devices)])
 def test_format_1_resumes_as_it_did_when_it_was_released(count):
     """It was written on one device, under JAX 0.12."""
@@ -60,12 +61,14 @@ def test_format_1_resumes_as_it_did_when_it_was_released(count):
         assert_close(found, np.array(RELEASED[name]), 1e-3)
 
 
+@pytest.mark.slow
 def test_format_1_curvature_gives_what_it_gave_when_it_was_released():
     like = jax.tree.map(jax.numpy.zeros_like, checkpointed.curvatures())
     for name, found in checkpointed.results(restore(FORMAT_1 / "curvature", like)).items():
         assert_close(found, np.array(RELEASED[name]), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["natural_blocks", "spring"])
 def test_format_1_state_of_each_rule_resumes_as_it_did_when_it_was_released(name):
     opt = kt.Optimizer(released.loss, **released.RUNS[name])
@@ -74,6 +77,7 @@ def test_format_1_state_of_each_rule_resumes_as_it_did_when_it_was_released(name
     assert_close(after - before, np.array(OF_KINDS[name]) - before, 3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factors", ["layers", "gradient"])
 @pytest.mark.parametrize("name", ["orthogonal", "orthogonal_blocks"])
 def test_format_1_state_of_the_orthogonal_rule_is_migrated_whole(name, factors):
@@ -106,6 +110,7 @@ def test_format_2_resumes_as_it_did_when_it_was_released():
     assert_close(after - before, np.array(expected) - before, 3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", released.CURVATURES)
 def test_format_1_curvature_of_each_kind_gives_what_it_gave_when_it_was_released(name):
     fit, use = released.CURVATURES[name]

@@ -26,6 +26,7 @@ def run(opt, params, xs, state=None):
     return params, state, stats
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("rule", ["orthogonal", "natural", "spring"])
 def test_multipliers_scale_the_step_and_the_decay(rule):
@@ -81,6 +82,7 @@ def test_a_schedule_is_taken_as_it_is_and_keeps_the_rule():
     assert set(state.preconditioner.roots) == {"params['w']", "params['v']"}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("settings", [{"total_steps": 9}, {}, FIXED | {"rule": "spring"}])
 def test_adopting_the_plain_tree_from_orbax_continues_the_run(settings, tmp_path):
@@ -114,6 +116,7 @@ def test_a_run_goes_on_from_the_optimizer_in_the_transformation():
     assert_close(found, run(opt, params, xs)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_the_natural_rule_measures_anew_when_it_gains_a_block():
     params, xs = problem()

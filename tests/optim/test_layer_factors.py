@@ -41,6 +41,7 @@ def test_whole_examples_are_read_and_all_get_their_turn():
     assert later.min() >= 64
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("shape", [(2048, 4), (24, 200, 4)])  # it reads 512 and 4 examples
@@ -59,6 +60,7 @@ def test_a_split_changes_neither_the_step_nor_the_state(split, shape):
     assert_close(after(2, opt, params, x, step), expected, 1e-7)
 
 
+@pytest.mark.slow
 def test_each_expert_gets_more_rows_than_its_factor_is_wide():
     experts, rows, width = 8, 16384, 128
 

@@ -106,6 +106,7 @@ def test_no_decay_spares_a_parameter():
     assert_close(trained["decayed"], params["decayed"] * (1 - 0.1 * 0.09 / (0.01 + 0.09)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, FIXED])
 def test_step_is_traced_once_and_scans(settings):
     chex.clear_trace_counter()
@@ -165,6 +166,7 @@ def test_bad_batch_changes_nothing(settings):
         assert_close(after, [params, state], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, FIXED, FIXED | {"damping": 0.0}])
 def test_singular_factors_give_no_nan(settings):
     def masked(p, batch):
@@ -178,6 +180,7 @@ def test_singular_factors_give_no_nan(settings):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trained, state)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_parameters_keep_their_type_and_get_float32_curvature(dtype):
     params, xs = jax.tree.map(lambda a: a.astype(dtype), problem())

@@ -52,6 +52,7 @@ def run(step, params, state, xs):
     return params, state
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     ("source", "options"),
@@ -93,6 +94,7 @@ def test_the_step_calls_no_solver(platform, factors):
     assert not re.search("lapack|solver|cholesky", text)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("style", ["shardings", "shard_map"])

@@ -62,6 +62,7 @@ WRAPPERS = ["chain", "masked", "multi_transform", "both groups", "jit"]
 WRAPPERS += ["MultiSteps", "apply_if_finite", "inject_hyperparams"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(hypothesis.settings().max_examples))
 def test_random_nestings_of_wrappers_give_the_updates_of_the_formula(seed):
     """Each wrapper is the innermost one in turn."""
@@ -90,6 +91,7 @@ def test_the_loss_or_only_the_model_gives_the_formula(function):
     assert_close(trained(orthogonal(function=function), *problem())[0], expected(), 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     "settings",
@@ -108,6 +110,7 @@ def test_updates_are_the_optimizers(settings):
     assert_close(trained(kt.orthogonal(model, params, xs[0], **settings), params, xs)[0], moved)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_a_gradient_that_is_not_finite_gives_nan_and_leaves_the_state():
     (params, xs), tx = problem(), orthogonal(frozen="scale")
@@ -137,6 +140,7 @@ def test_injected_hyperparameters_change_without_a_new_trace():
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_neither_the_function_nor_the_arguments_are_kept():
     params, xs = problem()
     function, x = lambda p, x: loss(p, x), xs[0]
@@ -161,6 +165,7 @@ def test_tree_map_params_finds_the_moments():
     assert marked.roots == jax.tree.map(lambda _: "other", state.roots)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_each_member_of_a_vmapped_ensemble_takes_its_own_steps():
     (params, xs), tx = problem(), orthogonal()
@@ -170,6 +175,7 @@ def test_each_member_of_a_vmapped_ensemble_takes_its_own_steps():
     assert_close(jax.tree.map(lambda a: a[0], found), expected(), 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("axis_name", [None, "data"])
@@ -197,6 +203,7 @@ def test_devices_that_split_the_batch_change_nothing(style, axis_name):
     assert_close(found, expected(), 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -231,6 +238,7 @@ class Linen(linen.Module):
         return linen.Dense(2)(jnp.tanh(x))
 
 
+@pytest.mark.slow
 def test_train_state_takes_boxed_parameters_from_beside_the_batch_statistics():
     x, net = np.float32(normal(16, 3)), Linen()
     variables = net.init(KEY, x)
@@ -245,6 +253,7 @@ def test_train_state_takes_boxed_parameters_from_beside_the_batch_statistics():
     assert_close(jax.jit(lambda s: s.apply_gradients(grads=grads))(state).params, moved, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [(), "layers/0/bias"])
 def test_nnx_optimizer_trains_the_variables_that_it_chooses(frozen):
     rngs, x = nnx.Rngs(0), np.float32(normal(16, 3))
@@ -265,6 +274,7 @@ def test_nnx_optimizer_trains_the_variables_that_it_chooses(frozen):
     assert layers[0].bias[...].any() != bool(frozen)
 
 
+@pytest.mark.slow
 def test_equinox_model_with_leaves_that_are_no_arrays():
     net, x = eqx.nn.MLP(3, 2, 8, 1, key=KEY), np.float32(normal(16, 3))
     own = lambda net, x: ((jax.vmap(net)(x) - x[:, :2]) ** 2).mean()

@@ -106,6 +106,7 @@ def test_explain_shows_the_finding_if_it_has_values():
     assert kt.explain(loss, jax.eval_shape(fresh), X).pretrained is None
 
 
+@pytest.mark.slow
 def test_the_body_moves_by_a_small_part_of_itself_and_the_head_at_the_full_rate():
     params = with_fresh_head()
     steps, full = first_step(params), first_step(params, pretrained=False)

@@ -23,6 +23,7 @@ def trained(loss, params, batches, **settings):
     return jax.lax.scan(step, (params, tx.init(params)), jnp.asarray(batches))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
 def test_the_scale_of_the_loss_changes_nothing(scale):
     params, xs = problem()
@@ -47,6 +48,7 @@ GAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("gain", "size"), [(30.0, 0.1), (30.0, 5.0), (0.03, 1.0)])
 @pytest.mark.parametrize("name", GAINS)

@@ -76,6 +76,7 @@ def train(loss, params, data, wrap=lambda step: step, **settings):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("centre", "momentum"), [(True, 0.8), (False, 0.8), (True, 0.0)])
 def test_steps_follow_the_formula(centre, momentum):
     params = draw(**SHAPES)
@@ -119,6 +120,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_any_model_follows_the_formula(name):
     (shapes, model), data = MODELS[name], batches()[:2]
@@ -176,6 +178,7 @@ def test_transformation_gives_the_direction():
     assert_close(moved, by_formula(of_density(False), params, batches(), norm_constraint=np.inf))
 
 
+@pytest.mark.slow
 @pytest.mark.eight_devices
 @pytest.mark.parametrize("how", ["jit", "shard_map", "pmap"])
 def test_devices_give_the_steps_of_the_whole_batch(how):
@@ -202,6 +205,7 @@ def network(p, x):
     return jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damping", [0.0, 0.1])
 def test_least_squares_take_the_gauss_newton_step(damping):
     """A PINN: two sets of points, and a second derivative. Without damping, it has least norm."""
@@ -243,6 +247,7 @@ def test_noisy_regression_is_solved_in_single_precision(damping):
     assert_close(found, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [0.0, 0.1])
 def test_cross_entropy_takes_the_gauss_newton_step(penalty):
     params, x, labels = draw(w=(3, 4), b=(4,), v=(4, 3)), normal(5, 3), jnp.arange(5) % 3

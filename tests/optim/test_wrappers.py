@@ -125,6 +125,7 @@ def test_multi_steps_takes_the_layers_factors_from_the_last_mini_batch():
     assert_close(updates["w"], expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_multi_steps_takes_the_gradients_factors_from_the_whole_step():
     params, batch = problem(12)
     make = lambda: kt.scale_by_kfac(loss, batch, key=KEY, rule="orthogonal")
@@ -134,6 +135,7 @@ def test_multi_steps_takes_the_gradients_factors_from_the_whole_step():
     assert_close((updates, state.inner_opt_state), update(make(), params, batch), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["natural", "orthogonal", "spring"])
 def test_a_gradient_that_is_not_finite_gives_nan_and_leaves_the_state(rule):
     params, batch = problem()

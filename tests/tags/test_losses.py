@@ -53,6 +53,7 @@ def test_values_and_two_derivatives_equal_the_plain_loss(name):
     assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 99),
     axis=st.sampled_from([-1, 0, 1, (1, 2), (2, 0)]),
@@ -139,6 +140,7 @@ def plain(w, x):
     return jnp.sin(x @ w * w[0]).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [
