@@ -1,8 +1,12 @@
+import gc
 import os
 import pathlib
 
 # The tests run tiny programs once each, so the time goes into compiling them.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+_FLAGS = " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
+# Tracing makes many objects that live long, and the collector would scan them again and again.
+gc.set_threshold(100_000)
 # Several workers may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -13,6 +17,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 # The tolerances are those of float32, and a GPU multiplies in fewer bits by default.
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's stacks are deep
 _CACHE = pathlib.Path(__file__).parents[1] / ".pytest_cache" / "jax"
 jax.config.update("jax_compilation_cache_dir", str(_CACHE))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
