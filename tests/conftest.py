@@ -3,16 +3,19 @@ import os
 import pathlib
 
 # The tests run tiny programs once each, so the time goes into compiling them.
-_FLAGS = " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _FLAGS
-# Tracing makes many objects that live long, and the collector would scan them again and again.
-gc.set_threshold(100_000)
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "")
+    + " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 # Several workers may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis
 import jax
 import pytest
+
+# Tracing makes many objects that live long, and the collector would scan them again and again.
+gc.set_threshold(100_000)
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The tolerances are those of float32, and a GPU multiplies in fewer bits by default.
