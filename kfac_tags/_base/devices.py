@@ -177,7 +177,7 @@ def _dealt(shapes: Sequence[tuple[int, ...]], count: int) -> np.ndarray:
     """[device, job]: the matrix of each stack that each of `count` devices takes, or -1."""
     places, work = np.full((count, len(shapes)), -1), np.zeros(count)
     costs = [math.prod(shape[1:]) * min(shape[1:]) for shape in shapes]
-    for job in np.argsort(costs)[::-1]:
+    for job in np.argsort(costs)[::-1].tolist():
         takers = np.argsort(work, kind="stable")[: shapes[job][0]]
         places[takers, job] = np.arange(len(takers))
         work[takers] += costs[job]

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_tags._base import devices
@@ -66,7 +67,7 @@ class Located:
             zip(self.feedback, self.head(args, totals, without_effects={})[-len(self.feedback) :])
         )
 
-    def combined(self, number: int, stacks: Sequence[Array], shares: Array) -> Array:
+    def combined(self, number: int, stacks: Sequence[Array], shares: Array | np.ndarray) -> Array:
         """A sum of the whole, from `stacks` of its values in the parts that have these `shares`."""
         kind, every = self.pooling.sums[number].kind, jnp.concatenate(stacks)
         if kind in ("max", "min"):

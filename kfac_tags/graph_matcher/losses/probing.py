@@ -114,7 +114,7 @@ def convexity(function: Callable[..., Any], fragment: Fragment) -> int | None:
     if (found := _probe(derivatives, fragment)) is None:
         return None
     points = np.concatenate([_POINTS, _LOGITS])
-    order, is_valid = np.argsort(points), np.isfinite(sum(found[0]))
+    order, is_valid = np.argsort(points), np.isfinite(np.asarray(sum(found[0])))
     is_near = np.abs(points[order]) < _CONVEX_RANGE
     slopes, seconds = (np.where(is_valid, a, np.nan)[:, order] for a in found[0][1:])
     if not is_valid[:, order][:, is_near].any():
