@@ -1,5 +1,6 @@
 import collections
 import gc
+import itertools
 import os
 import pathlib
 
@@ -56,6 +57,16 @@ def pytest_runtest_setup(item):
         pytest.skip("It reads the program that XLA compiles for a CPU.")
     if item.get_closest_marker("eight_devices") and jax.device_count() != 8:
         pytest.skip("It needs eight devices. JAX_PLATFORMS=cpu simulates them.")
+
+
+_FINISHED = itertools.count(1)
+
+
+def pytest_runtest_teardown():
+    """Compiled kernels hold memory mappings, of which Linux gives a process only 65,530."""
+    if next(_FINISHED) % 40 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
