@@ -1,7 +1,6 @@
 """`Optimizer`, which joins the steps of `optim/` with the reports of `report/`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import meshes, paths
-from kfac_tags._base.errors import check_count, check_key, check_number, describe, here
+from kfac_tags._base.errors import check_count, check_key, describe, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
@@ -20,17 +19,12 @@ from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.weights import check_signs
-from kfac_tags.optim import recipes, tuning
+from kfac_tags.optim.adaptive import tuning
 from kfac_tags.optim.controls import Controls, Multipliers
-from kfac_tags.optim.observation import Objective
-from kfac_tags.optim.orthogonal import starts
-from kfac_tags.optim.orthogonal.pace import Pace
-from kfac_tags.optim.orthogonal.roles import assign_roles
-from kfac_tags.optim.recipes import Recipe
-from kfac_tags.optim.rules.orthogonal import Orthogonal
-from kfac_tags.optim.schedules import Setting, check_setting, peaks, value_at
-from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step import OptimizerState, Outcome, Stats, take_paced_step, take_step
+from kfac_tags.optim.recipes import make_rule
+from kfac_tags.optim.schedules import Setting, check_setting
+from kfac_tags.optim.settings import Recipe, Settings
+from kfac_tags.optim.step import OptimizerState, Outcome, Stats
 from kfac_tags.report.holdings import Holdings, OptimizerReport
 from kfac_tags.report.table import Report
 from kfac_tags.tracer.calls.arguments import Arguments, lacks, unpack
@@ -65,9 +59,9 @@ class Optimizer:
             Any further steps are small.
         rule: "natural", "orthogonal" or "spring", in place of the one that `total_steps` implies.
         learning_rate, momentum, damping: a number, an optax schedule, or None. The natural rule
-            tunes those that are None, and the orthogonal rule has defaults. SPRING has only
-            a default momentum. With `total_steps`, a number as `learning_rate` is the peak of
-            the built-in schedule.
+            and SPRING tune those that are None, except on a density, and the orthogonal rule has
+            defaults. With `total_steps`, a number as `learning_rate` is the peak of the built-in
+            schedule.
         curvature_period, inverse_period: steps between new factors and between new inverses.
             With None, the rule chooses them.
         norm_constraint: the largest `δᵀPδ` of a natural step, before momentum is added, or the
@@ -135,7 +129,6 @@ class Optimizer:
         donate: bool = False,
         **options: Any,
     ) -> None:
-        self._pace = Pace(total_steps, learning_rate, weight_decay, decoupled_decay)
         check_setting("learning_rate", learning_rate)
         check_setting("momentum", momentum, below=1)
         check_setting("damping", damping)
@@ -148,26 +141,15 @@ class Optimizer:
         options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
         periods = curvature_period, inverse_period
         recipe = Recipe(rule, damping, momentum, *periods, decay, factors, total_steps, True)
-        self._rule = recipe.make_rule(options)
-        self._penalty = 0.0  # the weight decay that is a term of the objective
-        if isinstance(self._rule, Orthogonal):
-            self._pace.check()
-        elif pretrained is not None:
+        self._rule = make_rule(recipe, options)
+        if pretrained is not None and not self._rule.finds_pretrained:
             raise ValueError(
                 f"`pretrained` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
                 "pass `total_steps`."
             )
-        elif weight_decay is not None:
-            wanted = "a number of at least 0"
-            check_number("weight_decay", weight_decay, lambda w: 0 <= w < math.inf, wanted)
-            self._penalty = weight_decay
-        if self._rule.by_sample and weight_decay:
-            raise ValueError(
-                f'rule="spring" ({here()}) has no curvature for `weight_decay`. Use '
-                "`decoupled_decay`."
-            )
-        given = Settings(learning_rate, momentum, damping, norm_constraint, decoupled_decay)
-        self._settings = recipes.complete(given, self._rule, total_steps)
+        decays = weight_decay, decoupled_decay
+        given = Settings(learning_rate, momentum, damping, norm_constraint, *decays, total_steps)
+        self._settings = self._rule.complete(given)
         self._controls = Controls(no_decay, rate_multipliers, pretrained)
         chosen = Options.of(options)
         self._arguments = Arguments(loss, chosen.axis_name, runs_alone=True)
@@ -192,7 +174,7 @@ class Optimizer:
                 "as `params`, and leave some of them unfrozen."
             )
         self._controls.groups(params)
-        if not isinstance(self._rule, Orthogonal):
+        if self._rule.needs_curvature:
             check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
         return made_beside(params, analysis.layout, empty, key)
@@ -212,7 +194,7 @@ class Optimizer:
         holdings = Holdings(
             self._rule.measured(analysis),
             self._rule.without_factors,
-            *self._rates(analysis, values),
+            *self._rule.rates(analysis, self._settings, self._controls.groups(values), values),
             jax.eval_shape(functools.partial(self._empty_state, analysis), key),
             self._step,
         )
@@ -223,30 +205,8 @@ class Optimizer:
             kwargs = kwargs | {"key": key}
         return self._arguments.pack(params, args, kwargs)
 
-    def _rates(
-        self, analysis: Analysis, params: Any
-    ) -> tuple[dict[int, float], frozenset[int] | None]:
-        """The largest rate of each trained leaf, and the leaves that count as pretrained."""
-        groups, dtype = self._controls.groups(params), analysis.layout.dtype
-        length, rate = self._pace.total_steps, self._settings.rate
-        if isinstance(self._rule, Orthogonal):
-            roles = assign_roles(analysis.match, analysis.layout)
-            found = starts.on_host(roles, jax.tree.leaves(params))
-            rates = functools.partial(self._pace.rates, roles, groups, found or starts.usual(roles))
-            if groups.pretrained is not None:
-                return peaks(rates, length), groups.pretrained.intersection(analysis.params)
-            return peaks(rates, length), None if found is None else starts.pretrained(found)
-        if rate is None:
-            return {}, frozenset()
-
-        def multiplied(count: Array) -> Leaves:
-            common = value_at(rate, count, dtype)
-            return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
-
-        return peaks(multiplied, length), frozenset()
-
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
-        layout, settings = analysis.layout, self._settings.resolve(analysis)
+        layout, histories = analysis.layout, self._rule.histories(analysis, self._settings)
 
         def zeros(is_kept: bool) -> dict[str, Array]:
             leaves = analysis.params if is_kept else ()
@@ -255,8 +215,7 @@ class Optimizer:
         return OptimizerState(
             self._rule.init(analysis, key),
             tuning.init(layout.dtype),
-            zeros(settings.repeats_last_step),
-            zeros(settings.averages),
+            *map(zeros, histories),
         )
 
     def step(
@@ -289,21 +248,14 @@ class Optimizer:
 
     def _step(self, params: Any, state: OptimizerState, batch: Any) -> Outcome:
         split = SplitBatch(self._analyser, params, batch)
-        analysis, settings = split.analysis, self._settings.resolve(split.analysis)
-        kept = (settings.repeats_last_step, settings.averages)
+        kept = self._rule.histories(split.analysis, self._settings)
         if not isinstance(state, OptimizerState) or tuple(map(bool, state[2:])) != kept:
             raise ValueError(
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
                 "rule and tuned settings. Call `step(params, state, batch)` with one from `init`."
             )
-        self._rule.check(state.preconditioner, analysis)
-        groups = self._controls.groups(params)
-        idle = isinstance(self._penalty, int | float) and self._penalty == 0
-        penalised = [] if idle else [i for i in analysis.params if i not in groups.without_decay]
-        objective = Objective(split, dict.fromkeys(penalised, self._penalty), groups)
-        if isinstance(self._rule, Orthogonal):
-            return take_paced_step(objective, self._rule, self._pace, state)
-        return take_step(objective, self._rule, settings, state)
+        self._rule.check(state.preconditioner, split.analysis)
+        return self._rule.step(split, self._controls.groups(params), self._settings, state)
 
 
 def _joined(tree: Any, leaves: Leaves) -> Any:

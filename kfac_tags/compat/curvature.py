@@ -26,8 +26,9 @@ from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.optim.observation import Evaluation, observe_factors
-from kfac_tags.optim.rules.base import Damping, RefreshDue
+from kfac_tags.optim.rules.base import RefreshDue
 from kfac_tags.optim.rules.natural import Natural, PreconditionerState
+from kfac_tags.optim.step import Damping
 from kfac_tags.tracer.interpreter import run
 from kfac_tags.tracer.tracing import PerShape, trace
 

@@ -22,9 +22,8 @@ from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.batches.partition import Index, Partition, Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
-from kfac_tags.estimation.factors import centring
 from kfac_tags.estimation.options import Options, Purpose
-from kfac_tags.estimation.passes import by_example, probes
+from kfac_tags.estimation.passes import by_example, centring, probes
 from kfac_tags.estimation.passes.forward import Forward, weighted
 from kfac_tags.estimation.passes.weights import check_labels
 from kfac_tags.estimation.splitting.parts import accepting_parts

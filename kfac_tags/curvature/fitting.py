@@ -26,11 +26,10 @@ from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.batches.partition import Index, Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
-from kfac_tags.estimation.factors import centring
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.passes.weights import check_labels, check_positive, check_signs
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates

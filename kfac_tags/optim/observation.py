@@ -18,7 +18,7 @@ from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.kernels.reductions import dot, total
-from kfac_tags.optim import quadratic
+from kfac_tags.optim.adaptive import quadratic
 from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.schedules import Due, when
 
@@ -28,8 +28,8 @@ class Objective:
     """The loss on one batch, plus `weight_decay / 2 * |leaf|²` for the leaves that have one."""
 
     batch: SplitBatch
-    weight_decay: Mapping[int, Any]
     groups: Groups
+    weight_decay: Mapping[int, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def params(self) -> Leaves:

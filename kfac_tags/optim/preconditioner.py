@@ -18,9 +18,11 @@ from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.weights import check_signs
 from kfac_tags.optim import subtrees
 from kfac_tags.optim.observation import Evaluation, observe_factors
-from kfac_tags.optim.recipes import Recipe
-from kfac_tags.optim.rules.base import Damping, Rule, RuleState
+from kfac_tags.optim.recipes import make_rule
+from kfac_tags.optim.rules.base import Rule
 from kfac_tags.optim.schedules import value_at
+from kfac_tags.optim.settings import Recipe
+from kfac_tags.optim.step import Damping, RuleState
 from kfac_tags.tracer.calls.arguments import Arguments
 from kfac_tags.tracer.calls.explicit import ShardedLoss
 from kfac_tags.tracer.tracing import naming_non_arrays
@@ -71,10 +73,10 @@ class Preconditioner:
     ) -> RuleState:
         """The state before the first update of `params`, which are a part of the `whole` model."""
         whole, batch, numbers = self._pack(params, whole, batch)
-        rule = self._fixed._replace(**arrays).make_rule(self._given)
+        rule = make_rule(self._fixed._replace(**arrays), self._given)
         analyser = self._analyser(rule, frozenset(i for i in numbers if i is not None), whole)
         analysis = analyser.for_batch(whole, batch)
-        if self._fixed.rule != "orthogonal":
+        if rule.needs_curvature:
             check_signs(analyser, whole, batch)
         # An example of the whole model may be placed otherwise than the real parameters are.
         placed = dict(enumerate(jax.tree.leaves(whole))) | dict(
@@ -124,13 +126,13 @@ class Preconditioner:
         arrays: dict[str, Any],
     ) -> Any:
         recipe = self._fixed._replace(**arrays)
-        rule = recipe.make_rule(self._given)
+        rule = make_rule(recipe, self._given)
         split = SplitBatch(self._analyser(rule, chosen, params), params, batch)
         layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
         rule.check(state, split.analysis)
         devices.check_shared("The gradient", trained, split.devices.axes)
-        assert recipe.damping is not None
-        value, due = value_at(recipe.damping, state.steps, layout.dtype), rule.due(state)
+        ridge = 0.0 if recipe.damping is None else recipe.damping  # A rule then holds its own.
+        value, due = value_at(ridge, state.steps, layout.dtype), rule.due(state)
         dampings = Damping(value, dict.fromkeys(layout.weights, value))
 
         observed = observe_factors(split, rule.request(state, split, due), Evaluation(trained))

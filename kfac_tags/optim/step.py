@@ -1,32 +1,38 @@
-"""One step of the optimizer: observe, damping, direction, step size, commit."""
+"""What the steps of all rules share: the state, the move along a direction, and its commit."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kfac_tags._base.numerics import ratio
 from kfac_tags.blocks.layout import Leaves
+from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.kernels.reductions import dot, total
-from kfac_tags.optim import step_size, tuning
-from kfac_tags.optim.observation import Objective, Observation, observe
-from kfac_tags.optim.orthogonal.pace import Pace
-from kfac_tags.optim.orthogonal.roles import assign_roles
-from kfac_tags.optim.orthogonal.update import OrthogonalState
-from kfac_tags.optim.rules.base import Damping, RefreshDue, Rule, RuleState
-from kfac_tags.optim.rules.orthogonal import Orthogonal
-from kfac_tags.optim.schedules import value_at, when
+from kfac_tags.optim.adaptive.tuning import TuningState
+from kfac_tags.optim.observation import Objective, Observation
+from kfac_tags.optim.schedules import value_at
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step_size import Move, StepContext, TuningDue
+
+
+class RuleState(Protocol):
+    """The fields that the state of every rule has."""
+
+    @property
+    def steps(self) -> Array:
+        """The steps that were not skipped."""
+
+    @property
+    def sums(self) -> EstimatorState:
+        """The running sums of the factors, and the state's format."""
 
 
 class OptimizerState(NamedTuple):
     """A pytree of arrays of fixed structure, keyed by parameter path."""
 
-    preconditioner: RuleState
-    tuning: tuning.TuningState
+    preconditioner: Any  # the rule's own state
+    tuning: TuningState
     last_step: dict[str, Array]  # empty if the rule holds the momentum
     gradient: dict[str, Array]  # its average; empty unless step size and momentum are both tuned
 
@@ -46,80 +52,77 @@ class Stats(NamedTuple):
 Outcome = tuple[Leaves, OptimizerState, Stats]  # the trained leaves come first
 
 
-def take_step(objective: Objective, rule: Rule, settings: Settings, old: OptimizerState) -> Outcome:
-    """One step, with the periodic work that is due at it."""
-    count = old.preconditioner.steps
-    early = settings.damping is None and tuning.needs_inverses(old.tuning, count)
-    refresh = rule.due(old.preconditioner, early)
-    tune = step_size.due(settings, old.tuning, count)
-    step = functools.partial(_step, objective, rule, settings, old, tune)
-    # A step that tunes itself is never idle on a full batch, and a second program would take half
-    # as long again to compile.
-    if settings.tunes or not rule.separates_idle_steps:
-        return step(refresh)
+class Damping(NamedTuple):
+    """The damping of a step."""
 
-    # Most steps have no periodic work. In a branch of their own, they need not keep the
-    # activations to the end, and take little longer than a gradient.
-    busy = any(due is True for due in refresh) or refresh.factors | refresh.inverses
-    return when(busy, lambda: step(refresh), lambda: step(RefreshDue()))
+    value: Array
+    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
 
 
-def _step(
-    objective: Objective,
-    rule: Rule,
-    settings: Settings,
-    old: OptimizerState,
-    tune: TuningDue,
-    refresh: RefreshDue,
-) -> Outcome:
-    objective = dataclasses.replace(objective, batch=objective.batch.keeping())
-    layout = objective.batch.analysis.layout
-    last, average = layout.numbered(old.last_step), layout.numbered(old.gradient)
+class Move(NamedTuple):
+    """The step `δ = rate * Δ + momentum * δ_last`, and the parameters at its end."""
 
-    request = rule.request(old.preconditioner, objective.batch, refresh)
-    observed = observe(objective, request, settings.tunes)
-    context = StepContext(objective, observed, settings, old.preconditioner.steps, tune)
-
-    damping, tuned = step_size.choose_damping(context, old.tuning, last)
-    gradient, average = step_size.average_gradient(context, tuned, average)
-    placed = objective.batch.like_parameters
-    scaled, kept = rule.update(old.preconditioner, observed, placed(gradient), damping, refresh)
-    direction = {i: -a for i, a in placed(scaled).items()}
-
-    size = rule.size(gradient, direction)
-    direction = {i: context.multiplier(i) * a for i, a in direction.items()}
-    move, tuned = step_size.choose_move(context, tuned, damping.value, size, direction, last)
-    move = step_size.decayed(context, move)
-
-    new = OptimizerState(
-        kept, tuned, layout.named(move.step if last else {}), layout.named(average)
-    )
-    return _commit(observed, old, new, move, damping.value)
+    step: Leaves
+    params: Leaves
+    rate: Array  # as set or tuned, before the norm constraint
+    momentum: Array
+    numbers: list[Array]  # if these are finite, so is the step
 
 
-def take_paced_step(
-    objective: Objective, rule: Orthogonal, pace: Pace, old: OptimizerState
-) -> Outcome:
-    """One step of the orthogonal rule, which tunes nothing and has its own rate and decay."""
-    objective = dataclasses.replace(objective, batch=objective.batch.keeping())
-    batch, state, count = objective.batch, old.preconditioner, old.preconditioner.steps
-    assert isinstance(state, OrthogonalState)
-    roles, due = assign_roles(batch.analysis.match, batch.analysis.layout), rule.due(state)
-    rate, momentum, damping = (
-        value_at(setting, count, roles.layout.dtype)
-        for setting in (pace.rate, rule.momenta(count).fast, rule.damping)
-    )
-    observed = observe(objective, rule.request(state, batch, due), with_suboptimality=False)
-    gradient = batch.like_parameters(observed.evaluation.gradient)
-    direction, new = rule.update(state, observed, gradient, Damping(damping, {}), due)
-    direction = batch.like_parameters(direction)
-    steps, new = pace.steps(roles, objective.groups, direction, batch.params, state, new)
-    params = {i: (a + steps[i]).astype(a.dtype) for i, a in batch.params.items()}
-    move = Move(steps, params, rate, momentum, [rate, dot(steps, steps)])
-    return _commit(observed, old, old._replace(preconditioner=new), move, damping)
+class StepContext(NamedTuple):
+    """What stays the same from a step's observation to its end."""
+
+    objective: Objective
+    observed: Observation
+    settings: Settings
+    steps: Array  # those before this one
+
+    def value(self, name: str) -> Array | None:
+        """This step's value of a setting, or None if it has none."""
+        setting, dtype = getattr(self.settings, name), self.objective.batch.analysis.layout.dtype
+        return None if setting is None else value_at(setting, self.steps, dtype)
+
+    def multiplier(self, leaf: int) -> Array | int:
+        """What the rate is multiplied by for one leaf."""
+        dtype = self.objective.batch.analysis.layout.dtype
+        return self.objective.groups.multiplier(leaf, self.steps, dtype)
+
+    def move(
+        self, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
+    ) -> tuple[Move, Array]:
+        """The move under the norm constraint, and the multiples of the two directions in it.
+
+        Args:
+            size: the squared length of `direction`, in the norm that the constraint bounds.
+        """
+        objective, used, constraint = self.objective, rate, self.value("norm_constraint")
+        if constraint is not None:
+            used = jnp.minimum(rate, jnp.sqrt(ratio(constraint, size, jnp.inf)))
+        step = {
+            i: used * a + momentum * last[i] if last else used * a for i, a in direction.items()
+        }
+        params = {
+            i: (objective.params[i] + step[i]).astype(a.dtype)
+            for i, a in objective.batch.params.items()
+        }
+        move = Move(step, params, rate, momentum, [size, used, momentum])
+        return move, jnp.stack([used, momentum])
+
+    def decayed(self, move: Move) -> Move:
+        """`move` with decoupled weight decay, which enters neither the momentum nor the tuning."""
+        objective, decay = self.objective, self.value("decoupled_decay")
+        if decay is None:
+            return move
+        left = {i: 1 - move.rate * self.multiplier(i) * decay for i in move.params}
+        shrunk = {
+            i: (left[i] * objective.params[i] + move.step[i]).astype(a.dtype)
+            for i, a in move.params.items()
+            if i not in objective.groups.without_decay
+        }
+        return move._replace(params=move.params | shrunk, numbers=[*move.numbers, decay])
 
 
-def _commit(
+def commit(
     observed: Observation, old: OptimizerState, new: OptimizerState, move: Move, damping: Array
 ) -> Outcome:
     """Takes the move if all is finite, and else skips it."""

@@ -10,10 +10,11 @@ import optax
 from kfac_tags._base.errors import check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.options import LossFunction
-from kfac_tags.optim.orthogonal.defaults import DAMPING
 from kfac_tags.optim.preconditioner import Preconditioner
-from kfac_tags.optim.recipes import LAYERS_DECAY, Recipe
+from kfac_tags.optim.recipes import make_rule
+from kfac_tags.optim.rules.base import LAYERS_DECAY
 from kfac_tags.optim.schedules import Setting, check_setting
+from kfac_tags.optim.settings import Recipe
 from kfac_tags.optim.subtrees import has_masked
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
@@ -92,18 +93,10 @@ def scale_by_kfac(
         [1.  0.1]
     """
     options |= options.pop("options", {})  # as `inject_hyperparams` passes them
-    ridge = DAMPING if damping is None else damping
     chosen = None if decay is _RULES_OWN else decay
-    recipe = Recipe(rule, ridge, momentum, curvature_period, inverse_period, chosen, factors)
-    recipe.make_rule(options)
-    if rule != "orthogonal" and damping is None:
-        raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")
-    if rule == "natural" and momentum is not None:
-        raise ValueError(
-            f"The natural rule of `scale_by_kfac` ({here()}) holds no momentum. Chain it with "
-            "`optax.sgd(rate, momentum)`."
-        )
-    check_setting("damping", ridge)
+    recipe = Recipe(rule, damping, momentum, curvature_period, inverse_period, chosen, factors)
+    make_rule(recipe, options)
+    check_setting("damping", damping)
     check_setting("momentum", momentum, below=1)
     check_key(key)
     fixed, arrays = recipe.split()

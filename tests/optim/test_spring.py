@@ -263,10 +263,14 @@ def test_cross_entropy_takes_the_gauss_newton_step(penalty):
 def test_every_way_to_the_gram_matrix_gives_the_same(sizes, is_tight):
     n, r, g, i, o = sizes
     a, b = normal(n, r % 3 + 1, g, i), normal(n, r % 3 + 1, g, o, seed=2)
-    each = np.einsum("nrgi,nrgo->ngio", a, b).reshape(n, -1)
+    roots = abs(normal(n, 1, seed=3)) * (np.arange(n)[:, None] % 2 == np.arange(r % 3))
+    rows = grams.Gradients([(a, b)], [], roots)
+    flat = lambda own: np.einsum("nrgi,nrgo->ngio", *own.layers[0]).reshape(-1, g * i * o)
+    each = flat(rows) - roots @ flat(rows.typical())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(grams, "ELEMENTS", 20 if is_tight else 10**6)
-        assert_close(grams.sample_gram([(a, b)], [], None), each @ each.T)
+        found = grams.sample_gram(rows, rows if n % 2 else None, rows.typical(), None)
+    np.testing.assert_allclose(found, each @ each.T, atol=1e-9)
 
 
 @pytest.mark.cpu_compiler
@@ -304,9 +308,6 @@ def test_samples_that_mix_are_reported_if_that_is_slow():
 @pytest.mark.parametrize(
     "setting",
     [
-        {"learning_rate": None},
-        {"damping": None},
-        {"micro_batch_size": 2},
         {"weight_decay": 0.1},
         {"inverse_period": 5},
         {"mode": "empirical"},
@@ -315,3 +316,59 @@ def test_samples_that_mix_are_reported_if_that_is_slow():
 def test_settings_that_cannot_apply_are_refused(setting):
     with pytest.raises(ValueError, match=rf"test_spring.py:\d+.*`{next(iter(setting))}`"):
         kt.Optimizer(surrogate(), rule="spring", **SETTINGS | setting)
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "damping"])
+def test_a_density_has_no_objective_to_tune_on(name):
+    opt = kt.Optimizer(surrogate(), rule="spring", **SETTINGS | {name: None})
+    with pytest.raises(ValueError, match=rf"test_spring.py:\d+.*`{name}`"):
+        opt.init(draw(**SHAPES), batches()[0], key=KEY)
+
+
+@pytest.mark.parametrize("has_layer", [False, True])
+@pytest.mark.parametrize(("outlier", "shared"), [(1e5, 0), (1, 1e3), (1e4, 1e2)])
+def test_outlying_and_shared_scores_do_no_harm_in_single_precision(outlier, shared, has_layer):
+    rng = np.random.default_rng(0)
+    x, energies = np.float32(rng.normal(size=(32, 48)) + shared), np.float32(rng.normal(size=32))
+    x[0] *= outlier
+    model = lambda w, x: (x @ w).sum(1) if has_layer else (x * w).sum(1)
+    params = np.zeros((48, 2) if has_layer else 48, "f")
+    o = np.float64(np.repeat(x, 1 + has_layer, 1))
+    u, s, vt = np.linalg.svd((o - o.mean(0)) / 32**0.5, full_matrices=False)
+    expected = -vt.T @ (s / (s * s + 1e-3) * (u.T @ (energies - energies.mean()))) / 32**0.5
+    with jax.enable_x64(False):
+        settings = {"learning_rate": 1.0, "damping": 1e-3, "norm_constraint": None}
+        found = train(surrogate(True, model), params, [(x, energies)], **settings)
+    assert_close(np.ravel(found), expected, 2e-3)
+
+
+def test_micro_batches_give_the_steps_of_the_whole_batch():
+    params = draw(**SHAPES)
+    found = train(surrogate(), params, batches(), micro_batch_size=4)
+    assert_close(found, by_formula(of_density(), params, batches()))
+    with pytest.raises(ValueError, match=r"test_spring.py:\d+.*`micro_batch_size` that divides"):
+        train(surrogate(), params, batches(), micro_batch_size=3)
+
+
+@pytest.mark.slow
+@pytest.mark.eight_devices
+def test_micro_batches_on_devices_give_the_steps_of_the_whole_batch():
+    params, mesh = draw(**SHAPES), jax.sharding.Mesh(jax.devices()[:2], "d")
+    wrap = functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P(), P("d")), out_specs=P())
+    options = {"axis_name": "d", "micro_batch_size": 2}
+    found = train(surrogate(), params, batches(), lambda step: jax.jit(wrap(step)), **options)
+    assert_close(found, by_formula(of_density(), params, batches()))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-12])
+def test_least_squares_need_no_settings_and_their_loss_never_rises(scale):
+    """Rosenbrock's valley, where the first Gauss-Newton step raises the loss a hundredfold."""
+    residuals = lambda p: jnp.stack([10 * (p[1] - p[0] ** 2), 1 - p[0]])
+    loss = lambda p, zeros: scale * kt.squared_error(residuals(p), zeros).sum()
+    opt, params, zeros = kt.Optimizer(loss, rule="spring"), jnp.array([-1.2, 1.0]), jnp.zeros(2)
+    state, losses = opt.init(params, zeros, key=KEY), []
+    for _ in range(60):
+        params, state, stats = opt.step(params, state, zeros)
+        losses.append(stats.loss)
+    assert (np.diff(losses) <= 0).all()
+    assert_close(params, jnp.ones(2))

@@ -78,9 +78,7 @@ class SplitBatch:
         """The same, with the forward pass run now and kept. Micro-batches cannot keep theirs."""
         batch = copy.copy(self)
         if self._plan.count == 1:
-            batch.kept = (self.with_effects() if with_effects else self)._forward(
-                0, self._plan.size
-            )
+            batch.kept = (self.with_effects() if with_effects else self).first()
         return batch
 
     @property
@@ -120,12 +118,29 @@ class SplitBatch:
             return leaves
         return propagation.sharded_like(leaves, {i: self.params[i] for i in leaves})
 
-    def share(self, forward: Forward) -> Array:
-        """What this device's one part weighs in the means."""
-        own = jnp.ones_like(forward.count) if self._plan.programs else forward.count
-        return (
-            own * reciprocal(self.devices.sum(own)) if self._parts.is_split else jnp.ones_like(own)
+    def mass(self, forward: Forward) -> Array:
+        """What a part weighs in the means, before they are divided by the sum over all parts."""
+        if not self._parts.is_split:
+            return jnp.ones_like(forward.count)
+        return jnp.full_like(forward.count, forward.share) if self._plan.programs else forward.count
+
+    def first(self) -> Forward:
+        """The forward pass of this device's first part."""
+        return self._forward(0, self._plan.size)
+
+    def in_turn(self, of_part: Callable[[Forward, Index], tuple[Sums, Any]]) -> tuple[Sums, Any]:
+        """Adds up the first results of this device's parts, and concatenates the second."""
+        sums, stacks = self._parts.in_turn(lambda i, size: of_part(self._forward(i, size), i))
+        if self._plan.count == 1:
+            return sums, stacks[0]
+        return sums, jax.tree.map(
+            lambda *runs: jnp.concatenate([lax.collapse(a, 0, 2) for a in runs]), *stacks
         )
+
+    @property
+    def has_equal_parts(self) -> bool:
+        """Whether the last micro-batch is as large as the others."""
+        return self._plan.count == 1 or not self._plan.rest
 
     def weight(self, count: Array) -> Weight:
         """What this batch weighs in a stream. `count` is that of its loss values."""

@@ -14,10 +14,9 @@ from kfac_tags._base import meshes
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.factors import Dense, Form
 from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.estimation.factors import centring
 from kfac_tags.estimation.factors.masks import Masks, counted_rows, row_weights
 from kfac_tags.estimation.factors.moments import Means, Measurement, RowSums, Scores
-from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example import rows
 from kfac_tags.estimation.per_example.by_sample import SampleGradients

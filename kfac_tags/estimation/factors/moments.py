@@ -11,7 +11,7 @@ from jax import Array
 from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
-from kfac_tags.estimation.factors.centring import per_root_mass
+from kfac_tags.estimation.passes.centring import per_root_mass
 
 Terms = dict[str, tuple[Array, ...]]  # one array for each term of each block
 

@@ -17,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.by_example import Cotangents
 from kfac_tags.estimation.passes.forward import Forward, coloured, whitened
 from kfac_tags.estimation.per_example import rows
@@ -115,8 +115,13 @@ class Jacobian:
     def _pull(self, vector: Array) -> tuple[Leaves, dict[Var, Array]]:
         return self._forward.pull(list(map(coloured, self._forward.losses, self._shaped(vector))))
 
-    def gram(self, gather: grams.Gather) -> Array:
-        """`O Oᵀ`, with the rows of this device against those of all."""
+    def centring_roots(self) -> Array:
+        """[row, centred density]: the root of the row's weight in that density, or 0."""
+        roots = [self.flat(a)[:, None] for a in centring.roots(self._forward)]
+        return jnp.concatenate([jnp.zeros((self.size, 0), self._dtype), *roots], 1)
+
+    def gradients(self) -> grams.Gradients:
+        """The rows of `O`, in the form from which `O Oᵀ` is cheapest."""
         sorting = sort_parameters(self._forward.analysis)
         found = [self._of_input(number, sorting) for number in range(len(self._inputs))]
         layers, columns = jax.tree.map(_stacked, *found)
@@ -124,7 +129,7 @@ class Jacobian:
             columns.append(self._loose(sorting.loose))
         if not (layers or columns):
             columns.append(jnp.zeros((self.size, 1), self._dtype))
-        return grams.sample_gram(layers, columns, gather)
+        return grams.Gradients(layers, columns, self.centring_roots())
 
     def _of_input(self, number: int, sorting: Sorting) -> tuple[list[grams.Layer], list[Array]]:
         """The rows of one input, from a backward pass for each element of one sample."""

@@ -22,9 +22,10 @@ from kfac_tags.optim.controls import Controls, Groups, Multipliers
 from kfac_tags.optim.orthogonal.model import Model
 from kfac_tags.optim.orthogonal.pace import Pace
 from kfac_tags.optim.orthogonal.roles import Roles
-from kfac_tags.optim.orthogonal.update import MOMENTS, OrthogonalState
-from kfac_tags.optim.recipes import Recipe
+from kfac_tags.optim.orthogonal.update import MOMENTS, OrthogonalState, OrthogonalUpdate
+from kfac_tags.optim.rules.orthogonal import Orthogonal
 from kfac_tags.optim.schedules import Setting, check_setting
+from kfac_tags.optim.settings import Recipe
 
 _OPTIONS = (
     "has_aux",
@@ -112,7 +113,7 @@ def orthogonal(
     periods = curvature_period, inverse_period
     recipe = Recipe("orthogonal", damping, momentum, *periods, decay, "gradient", total_steps)
     controls, chosen = Controls(no_decay, rate_multipliers, pretrained), Options.of(options)
-    model = Model(function, params, args, recipe.make_rule({}), chosen)
+    model = Model(function, params, args, Orthogonal.of(recipe, {}), chosen)
     made = _Transformation(model, (recipe, pace, controls.groups(model.params)), chosen.axis_name)
     return optax.GradientTransformation(made.init, made.update)
 
@@ -220,8 +221,8 @@ def _moments(state: OrthogonalState) -> list[str]:
     return [name for name in MOMENTS if jax.tree.leaves(getattr(state, name))]
 
 
-def _updater(recipe: Recipe, roles: Roles) -> Any:
-    return recipe.make_rule({}).updater(roles)  # type: ignore[attr-defined]
+def _updater(recipe: Recipe, roles: Roles) -> OrthogonalUpdate:
+    return Orthogonal.of(recipe, {}).updater(roles)
 
 
 def _update(

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 from jax import Array
@@ -10,26 +11,20 @@ from jax import Array
 from kfac_tags._base.errors import check_count, check_number, here
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
-from kfac_tags.kernels.reductions import dot
+from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.observation import Observation, Request
-from kfac_tags.optim.schedules import Due
+from kfac_tags.optim.schedules import Due, peaks, value_at
+from kfac_tags.optim.settings import Recipe, Settings
+from kfac_tags.optim.step import Damping, OptimizerState, Outcome, RuleState
 
-
-class RuleState(Protocol):
-    """The fields that the state of every rule has."""
-
-    @property
-    def steps(self) -> Array:
-        """The steps that were not skipped."""
-
-    @property
-    def sums(self) -> EstimatorState:
-        """The running sums of the factors, and the state's format."""
+LAYERS_DECAY = 0.8  # of factors that are measured on the layers
+State = TypeVar("State", bound=RuleState)
+# The largest rate of each trained leaf, and the leaves that count as pretrained, if that is known.
+Rates = tuple[dict[int, float], frozenset[int] | None]
 
 
 class RefreshDue(NamedTuple):
@@ -39,28 +34,15 @@ class RefreshDue(NamedTuple):
     inverses: Due = False
 
 
-class Damping(NamedTuple):
-    """The damping of a step."""
-
-    value: Array
-    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
-
-
-State = TypeVar("State", bound=RuleState)
-
-
 @dataclasses.dataclass(frozen=True)
 class Rule(abc.ABC, Generic[State]):
-    """Turns gradients into directions. A step calls `due`, `request` and `update`.
+    """Turns gradients into directions by `due`, `request` and `update`, and those into a `step`.
 
     After an observation that is not healthy, a rule leaves its state as it was.
     """
 
-    # Whether the steps with no periodic work are worth a program of their own, which frees its
-    # activations early but must be compiled.
-    separates_idle_steps: ClassVar[bool] = False
-    by_sample: ClassVar[bool] = False  # whether it reads each sample's gradient, and no block
-    wide_factors: ClassVar[str] = "diagonal"  # by default
+    needs_curvature: ClassVar[bool] = True  # whether a loss without any is worth a warning
+    finds_pretrained: ClassVar[bool] = False  # whether it takes `pretrained`
     without_factors: ClassVar[str] = "none"  # how reports name the step of a leaf that has none
 
     curvature_period: int | None
@@ -73,35 +55,44 @@ class Rule(abc.ABC, Generic[State]):
                 check_count(name, getattr(self, name))
         check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
 
-    @property
-    def reads_layers(self) -> bool:
-        """Whether the rule measures the layers' inputs and cotangents."""
-        return True
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, recipe: Recipe, options: Mapping[str, Any]) -> Self:
+        """The rule for the user's arguments. Raises if one of them does not apply to it."""
+
+    @abc.abstractmethod
+    def complete(self, given: Settings) -> Settings:
+        """`given`, with the rule's defaults. Raises if a setting does not apply to it."""
+
+    def analyser(self, loss: LossFunction, options: Options) -> Analyser:
+        """Analyses `loss` for what this rule needs."""
+        return Analyser(loss, options, purpose=Purpose.TRAINING)
 
     def measured(self, analysis: Analysis) -> Layout:
         """The blocks and the diagonals that the rule keeps sums for."""
         return analysis.layout
+
+    def histories(self, analysis: Analysis, settings: Settings) -> tuple[bool, bool]:
+        """Whether its steps need an `OptimizerState`'s last step, and its average gradient."""
+        return False, False
+
+    def rates(self, analysis: Analysis, settings: Settings, groups: Groups, params: Any) -> Rates:
+        """What `explain` reports of the learning rates."""
+        if (rate := settings.rate) is None:
+            return {}, frozenset()
+
+        def multiplied(count: Array) -> Leaves:
+            dtype = analysis.layout.dtype
+            common = value_at(rate, count, dtype)
+            return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
+
+        return peaks(multiplied, settings.total_steps), frozenset()
 
     def check(self, state: Any, analysis: Analysis) -> None:
         """Raises unless `state` is one of this rule for this model."""
         statistics.check_state(getattr(state, "sums", state), self.measured(analysis))
         wanted = jax.eval_shape(lambda: self.init(analysis, jax.random.key(0)))
         statistics.check_shapes(state, wanted)
-
-    def size(self, gradient: Leaves, direction: Leaves) -> Array:
-        """The squared length of a downhill `direction` that a norm constraint bounds: `ΔᵀPΔ`."""
-        return -dot(gradient, direction)
-
-    def analyser(self, loss: LossFunction, options: Options) -> Analyser:
-        """Analyses `loss` for what this rule needs."""
-        if self.by_sample and (options.micro_batch_size or options.mode == "empirical"):
-            raise ValueError(
-                f'rule="spring" ({here()}) takes the exact curvature of all samples at once. '
-                "Leave out `micro_batch_size` and `mode`."
-            )
-        if options.wide_factors is None:
-            options = dataclasses.replace(options, wide_factors=self.wide_factors)
-        return Analyser(loss, options, not self.by_sample, Purpose.TRAINING, self.by_sample)
 
     @abc.abstractmethod
     def init(self, analysis: Analysis, key: Array) -> State:
@@ -125,3 +116,20 @@ class Rule(abc.ABC, Generic[State]):
         due: RefreshDue,
     ) -> tuple[Leaves, State]:
         """The preconditioned `gradient`, which keeps its sign, and the next state."""
+
+    @abc.abstractmethod
+    def step(
+        self, batch: SplitBatch, groups: Groups, settings: Settings, old: OptimizerState
+    ) -> Outcome:
+        """One step of `Optimizer`, with the periodic work that is due at it."""
+
+
+def check_curvature_recipe(recipe: Recipe) -> None:
+    """Raises unless `recipe` suits a rule that inverts the curvature."""
+    if recipe.factors is not None:
+        raise ValueError(
+            f"`factors` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
+            'pass rule="orthogonal".'
+        )
+    if recipe.damping is None and not recipe.takes_steps:
+        raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")

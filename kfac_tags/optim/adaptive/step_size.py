@@ -1,4 +1,4 @@
-"""How far a step goes: its damping, step size and momentum, as set or as tuned on the batch."""
+"""The natural rule's damping, step size and momentum, as set or as tuned on the batch."""
 
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.graph_matcher.layers.heads import find_heads
 from kfac_tags.kernels.reductions import dot, joined
-from kfac_tags.optim import quadratic, tuning
-from kfac_tags.optim.observation import Objective, Observation
-from kfac_tags.optim.rules.base import Damping
-from kfac_tags.optim.schedules import Due, value_at, when
+from kfac_tags.optim.adaptive import quadratic, tuning
+from kfac_tags.optim.adaptive.tuning import Quadratic, TuningState
+from kfac_tags.optim.observation import Objective
+from kfac_tags.optim.schedules import Due, when
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.tuning import Quadratic, TuningState
+from kfac_tags.optim.step import Damping, Move, StepContext
 
 
 class TuningDue(NamedTuple):
@@ -26,36 +26,6 @@ class TuningDue(NamedTuple):
 
     measurement: Due = False
     damping: Due = False
-
-
-class StepContext(NamedTuple):
-    """What stays the same from a step's observation to its end."""
-
-    objective: Objective
-    observed: Observation
-    settings: Settings
-    steps: Array  # those before this one
-    due: TuningDue
-
-    def value(self, name: str) -> Array | None:
-        """This step's value of a setting, or None if it has none."""
-        setting, dtype = getattr(self.settings, name), self.objective.batch.analysis.layout.dtype
-        return None if setting is None else value_at(setting, self.steps, dtype)
-
-    def multiplier(self, leaf: int) -> Array | int:
-        """What the rate is multiplied by for one leaf."""
-        dtype = self.objective.batch.analysis.layout.dtype
-        return self.objective.groups.multiplier(leaf, self.steps, dtype)
-
-
-class Move(NamedTuple):
-    """The step `δ = rate * Δ + momentum * δ_last`, and the parameters at its end."""
-
-    step: Leaves
-    params: Leaves
-    rate: Array  # as set or tuned, before the norm constraint
-    momentum: Array
-    numbers: list[Array]  # if these are finite, so is the step
 
 
 def due(settings: Settings, tuned: TuningState, count: Array) -> TuningDue:
@@ -121,6 +91,7 @@ def average_gradient(
 def choose_move(
     context: StepContext,
     tuned: TuningState,
+    work: TuningDue,
     damping: Array,
     size: Array,
     direction: Leaves,
@@ -130,49 +101,27 @@ def choose_move(
     rate, momentum = context.value("rate"), context.value("momentum")
     if not context.settings.tunes:
         assert rate is not None and momentum is not None
-        return _move(context, direction, last, size, rate, momentum)[0], tuned
+        return context.move(direction, last, size, rate, momentum)[0], tuned
 
-    approximation, tuned = _approximate(context, tuned, [direction, last], size, damping)
+    approximation, tuned = _approximate(
+        context, tuned, work.measurement, [direction, last], size, damping
+    )
     best_rate, momentum = _best_multiples(context, tuned, approximation, size)
-    move, multiples = _move(context, direction, last, size, best_rate, momentum)
+    move, multiples = context.move(direction, last, size, best_rate, momentum)
     tuned = tuning.record(tuned, approximation, multiples, size)
-    if context.due.damping is not False:
+    if work.damping is not False:
         predicted = approximation.change(multiples)
-        tuned = _adapt_damping(context, tuned, predicted, move.params)
+        tuned = _adapt_damping(context, tuned, work.damping, predicted, move.params)
     return move._replace(rate=best_rate if rate is None else rate), tuned
 
 
-def decayed(context: StepContext, move: Move) -> Move:
-    """`move` with decoupled weight decay, which enters neither the momentum nor the tuning."""
-    objective, decay = context.objective, context.value("decoupled_decay")
-    if decay is None:
-        return move
-    left = {i: 1 - move.rate * context.multiplier(i) * decay for i in move.params}
-    shrunk = {
-        i: (left[i] * objective.params[i] + move.step[i]).astype(a.dtype)
-        for i, a in move.params.items()
-        if i not in objective.groups.without_decay
-    }
-    return move._replace(params=move.params | shrunk, numbers=[*move.numbers, decay])
-
-
-def _move(
-    context: StepContext, direction: Leaves, last: Leaves, size: Array, rate: Array, momentum: Array
-) -> tuple[Move, Array]:
-    """The move under the norm constraint, and the multiples of the two directions in it."""
-    objective, used, constraint = context.objective, rate, context.value("norm_constraint")
-    if constraint is not None:
-        used = jnp.minimum(rate, jnp.sqrt(ratio(constraint, size, jnp.inf)))
-    step = {i: used * a + momentum * last[i] if last else used * a for i, a in direction.items()}
-    params = {
-        i: (objective.params[i] + step[i]).astype(a.dtype)
-        for i, a in objective.batch.params.items()
-    }
-    return Move(step, params, rate, momentum, [size, used, momentum]), jnp.stack([used, momentum])
-
-
 def _approximate(
-    context: StepContext, tuned: TuningState, directions: list[Leaves], size: Array, damping: Array
+    context: StepContext,
+    tuned: TuningState,
+    measured: Due,
+    directions: list[Leaves],
+    size: Array,
+    damping: Array,
 ) -> tuple[Quadratic, TuningState]:
     """The quadratic approximation of the objective in the plane of the two `directions`."""
     objective, lengths = context.objective, quadratic.inner_products(directions)
@@ -184,7 +133,6 @@ def _approximate(
         corner = jnp.zeros_like(lengths).at[0, 0]
         return corner.set(tuned.stiffness * size), corner.set(tuned.untagged * lengths[0, 0])
 
-    measured = context.due.measurement
     tagged, untagged = when(measured, lambda: objective.batch.mean(curvatures), estimated)
     slopes = jnp.stack([dot(context.observed.evaluation.gradient, d) for d in directions])
     other = untagged + objective.penalty_form(directions)
@@ -223,7 +171,7 @@ def _parameter_norm(objective: Objective) -> Array:
 
 
 def _adapt_damping(
-    context: StepContext, tuned: TuningState, predicted: Array, moved: Leaves
+    context: StepContext, tuned: TuningState, is_due: Due, predicted: Array, moved: Leaves
 ) -> TuningState:
     """Compares the `predicted` change of the objective with its change at `moved`."""
     objective, count, loss = context.objective, context.steps, context.observed.evaluation.loss
@@ -238,6 +186,6 @@ def _adapt_damping(
 
     # A change that is lost in the loss's rounding says nothing about the approximation.
     visible = jnp.abs(predicted) > 8 * jnp.finfo(loss.dtype).eps * jnp.abs(loss)
-    due = context.due.damping & (tuned.damping > 0)
+    due = is_due & (tuned.damping > 0)
     relaxed = jnp.where(due, tuned.damping * tuning.damping_factor(tuned, count), tuned.damping)
     return tuned._replace(damping=lax.cond(due & visible, adapt, lambda: relaxed))

@@ -1,0 +1,1 @@
+"""How the natural rule and SPRING choose their own step size, momentum and damping."""
