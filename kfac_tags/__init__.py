@@ -2,13 +2,13 @@
 
 from kfac_tags import tracer
 from kfac_tags._base.errors import ConvergenceWarning, FallbackError, FallbackWarning, NoLossError
+from kfac_tags.curvature.bayes.laplace import laplace
+from kfac_tags.curvature.bayes.posterior import Posterior
 from kfac_tags.curvature.estimator import Estimator
 from kfac_tags.curvature.exact import empirical_fisher, ggn, hessian
 from kfac_tags.curvature.fitting import ekfac, kfac
 from kfac_tags.curvature.influence import Influence, influence
-from kfac_tags.curvature.laplace import laplace
 from kfac_tags.curvature.operators import Operator
-from kfac_tags.curvature.posterior import Posterior
 from kfac_tags.graph_matcher.auto_tags import auto_register_tags
 from kfac_tags.optim.adoption import adopt
 from kfac_tags.optim.orthogonal.transform import orthogonal

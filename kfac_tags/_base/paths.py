@@ -1,5 +1,6 @@
 """Choosing parameters by their paths."""
 
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kfac_tags._base import complex_leaves
 from kfac_tags._base.errors import here
 
 Paths = str | Sequence[str] | Callable[[Any], Any] | Any  # or a pytree of booleans
@@ -19,10 +21,16 @@ def keys_of(path: Sequence[Any]) -> Keys:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: len(path) - is_boxed])
 
 
-def others(chosen: Collection[int], params: Any) -> Callable[[str], bool]:
+@dataclasses.dataclass(frozen=True)
+class _Numbered:
+    """Paths that have been resolved already."""
+
+    leaves: frozenset[int]
+
+
+def others(chosen: Collection[int], params: Any) -> Paths:
     """Names the leaves of `params` whose numbers are not `chosen`."""
-    every = enumerate(jax.tree.leaves_with_path(params))
-    return {jax.tree_util.keystr(path) for i, (path, _) in every if i not in chosen}.__contains__
+    return _Numbered(frozenset(range(len(jax.tree.leaves(params)))).difference(chosen))
 
 
 def select(argument: str, paths: Paths, params: Any) -> set[int]:
@@ -33,6 +41,14 @@ def select(argument: str, paths: Paths, params: Any) -> set[int]:
     for a mask, names the leaves at or below each true one. A function either makes such a mask from
     `params`, or says of each `keystr` whether it is chosen.
     """
+    if isinstance(paths, _Numbered):
+        return set(paths.leaves)
+    nodes, tree = jax.tree.flatten(params, complex_leaves.is_parts)
+    if any(map(complex_leaves.is_parts, nodes)):
+        # The user knows each complex parameter as one leaf.
+        owners = [i for i, node in enumerate(nodes) for _ in jax.tree.leaves(node)]
+        named = select(argument, paths, tree.unflatten(jax.tree.leaves(a)[0] for a in nodes))
+        return {i for i, owner in enumerate(owners) if owner in named}
     if _is_mask(paths):
         return _masked(argument, paths, params)
     if callable(paths):

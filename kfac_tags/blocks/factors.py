@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from kfac_tags._base.devices import Devices
 from kfac_tags._base.numerics import per_group, reciprocal
-from kfac_tags.kernels import inverses, products, spectra
+from kfac_tags.kernels import inverses, products, solvers
 
 
 class Form(Protocol):
@@ -137,7 +137,7 @@ class Dense(Factor):
         return Dense(self.array.mT)
 
     def eigen(self) -> tuple[Array, "Dense"]:
-        values, vectors = spectra.eigh(self.array)
+        values, vectors = solvers.eigh(self.array)
         return jnp.maximum(values, 0), Dense(vectors)
 
     def from_left(self, array: Array) -> Array:

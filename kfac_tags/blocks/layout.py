@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kfac_tags.blocks.factors import BlockDiagonalForm, Dense, Diagonal, Form
 from kfac_tags.graph_matcher.layers.matrices import Matrix
@@ -68,6 +68,17 @@ class Layout:
     def numbered(self, arrays: Mapping[str, T]) -> dict[int, T]:
         """The inverse of `named`."""
         return {i: arrays[name] for i, name in enumerate(self.names) if name in arrays}
+
+    def ravel(self, leaves: Mapping[int, Any] | Sequence[Any]) -> Array:
+        """The trained `leaves` as one vector."""
+        flat = [jnp.ravel(leaves[i]).astype(self.dtype) for i in sorted(self.trained)]
+        return jnp.concatenate(flat)
+
+    def unravel(self, vector: Array) -> Leaves:
+        """The inverse of `ravel`."""
+        shapes = {i: self.shapes[i] for i in sorted(self.trained)}
+        pieces = lax.split(vector, [math.prod(shape) for shape in shapes.values()])
+        return {i: a.reshape(shape) for (i, shape), a in zip(shapes.items(), pieces)}
 
     def outside_blocks(self, leaf: int) -> Array | bool:
         """Which elements of a leaf lie in no Kronecker block."""

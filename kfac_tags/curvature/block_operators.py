@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import devices, meshes
+from kfac_tags._base import complex_leaves, devices, meshes
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
@@ -91,6 +91,21 @@ def _compiled(product: Callable[..., Any], layout: Layout, *arrays: Any) -> dict
     return product(layout, *arrays)
 
 
+@jax.jit
+def _products(operator: Operator, rows: Array) -> Array:
+    return jax.vmap(lambda row: operator._ravel(operator @ operator._unravel(row)))(rows)
+
+
+def _diagonal(layout: Layout, spectrum: Spectrum) -> dict[int, Array]:
+    """That of the matrix with this `spectrum`."""
+
+    def of_block(block: Block) -> Array:
+        squares = Kronecker.of([a**2 for a in spectrum.bases[block.name]])
+        return squares.from_basis(spectrum.values[block.name])
+
+    return layout.assemble(of_block, lambda i: spectrum.values[layout.names[i]])
+
+
 @lenient_methods
 class BlockOperator(Operator):
     """Blocks with Kronecker eigenvectors, and diagonals. It is zero for other leaves."""
@@ -108,18 +123,19 @@ class BlockOperator(Operator):
 
     def _products(self, rows: Any) -> Array:
         check_format(self.format)
-        return super()._products(rows)
+        return _products(self, rows)
 
     @property
-    def domain(self) -> Any:
+    def _shapes(self) -> Any:
         layout = self.layout
         return layout.tree.unflatten([jax.ShapeDtypeStruct(s, layout.dtype) for s in layout.shapes])
 
     def _tree(self, trained: dict[int, Array], other: Callable[[int], Array]) -> Any:
         leaves, trained = range(len(self.layout.shapes)), meshes.gathered(trained)
-        return self.layout.tree.unflatten(
+        tree = self.layout.tree.unflatten(
             [trained[i] if i in trained else other(i) for i in leaves]
         )
+        return complex_leaves.join(tree)
 
     def _zeros(self, leaf: int) -> Array:
         return jnp.zeros(self.layout.shapes[leaf], self.layout.dtype)
@@ -143,18 +159,20 @@ class BlockOperator(Operator):
             self.__dict__["_last"] = key, (powers, lost := lost if has_lost else None)
         return powers, lost
 
-    def _power(self, leaves: dict[int, Array], damping: Any, power: float) -> Any:
-        """The product with a negative power of `self + damping * I`, where that is not zero."""
+    def _power(self, method: str, leaves: dict[int, Array], damping: Any, power: float) -> Any:
+        """The product of `leaves` with a negative `power` of `self + damping * I`.
+
+        It fails if they have a part in which that matrix is zero, or only rounding.
+        """
         check_damping(damping)
-        ridge = jnp.asarray(damping, self.layout.dtype)
-        return self._tree(
-            self.with_values(self._powers(damping, power)[0], leaves),
+        (powers, lost), ridge = (
+            self._powers(damping, power),
+            jnp.asarray(damping, self.layout.dtype),
+        )
+        found = self._tree(
+            self.with_values(powers, leaves),
             lambda i: leaves[i] * jnp.where(ridge > 0, ridge**power, 0),
         )
-
-    def _checked(self, method: str, leaves: dict[int, Array], damping: Any, power: float) -> Any:
-        """`_power`, unless `leaves` have a part in which the damped matrix is only rounding."""
-        found, lost = self._power(leaves, damping, power), self._powers(damping, power)[1]
         others = {i: a for i, a in leaves.items() if i not in self.layout.trained}
         if lost is None and not others:
             return found
@@ -172,13 +190,25 @@ class BlockOperator(Operator):
             )
         return found
 
-    def solve(self, vector: Any, damping: Any = 0.0) -> Any:
-        return self._checked("solve", self._floats(vector), damping, -1.0)
+    def solve(self, vector: Any, damping: Any = 0.0, **_: Any) -> Any:
+        return self._power("solve", self._floats(vector), damping, -1.0)
 
     def precondition(self, vector: Any, damping: Any) -> Any:
         powers = {name: 1 / (a + damping) for name, a in self.spectrum().values.items()}
         leaves = self._floats(vector)
         return self._tree(self.with_values(powers, leaves), lambda i: leaves[i] / damping)
+
+    def trace(self) -> Array:
+        return self._ravel(self.diagonal()).sum()
+
+    def inverse_diagonal(self, damping: Any = 0.0) -> Any:
+        # The inverse exists if a random vector has a solution, and else this raises or gives NaN.
+        probe = self._power("inverse_diagonal", self.noise(jax.random.key(0)), damping, -1.0)
+        spectrum = self.spectrum()._replace(values=self._powers(damping, -1.0)[0])
+        found = self._tree(
+            _diagonal(self.layout, spectrum), lambda i: 1 / (self._zeros(i) + damping)
+        )
+        return jax.tree.map(lambda a, check: a + 0 * check, found, probe)
 
     def noise(self, key: Array) -> dict[int, Array]:
         """A standard normal draw for each leaf."""
@@ -187,7 +217,7 @@ class BlockOperator(Operator):
         return {i: jax.random.normal(k, s, self.layout.dtype) for (i, s), k in zip(shapes, keys)}
 
     def sample(self, key: Array, damping: Any = 0.0) -> Any:
-        return self._checked("sample", self.noise(key), damping, -0.5)
+        return self._power("sample", self.noise(key), damping, -0.5)
 
     def eigenvalues(self) -> dict[str, Array]:
         """Those of each block and diagonal. Holes and elements of other blocks have zeros."""
@@ -281,9 +311,4 @@ class EigenOperator(BlockOperator):
         return self._tree(image, self._zeros)
 
     def diagonal(self) -> Any:
-        layout, (bases, values) = self.layout, self.spectrum()
-
-        def of_block(block: Block) -> Array:
-            return Kronecker.of([a**2 for a in bases[block.name]]).from_basis(values[block.name])
-
-        return self._tree(layout.assemble(of_block, lambda i: values[layout.names[i]]), self._zeros)
+        return self._tree(_diagonal(self.layout, self.spectrum()), self._zeros)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import meshes
+from kfac_tags._base import complex_leaves, meshes
 from kfac_tags._base.errors import check_number, describe, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import formats, statistics
@@ -22,7 +22,7 @@ from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.weights import check_signs
-from kfac_tags.tracer.calls.arguments import Spread
+from kfac_tags.tracer.calls.arguments import Unpacking
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -78,7 +78,7 @@ class Estimator:
 
     def init(self, params: chex.ArrayTree, batch: chex.ArrayTree, *more: Any) -> EstimatorState:
         """The state before any batch. The loss's arguments, `batch` and `more`, give shapes."""
-        batch = self._joined(batch, more)
+        params, batch = complex_leaves.split(params), self._joined(batch, more)
         layout = self._analyser.for_batch(params, batch).layout
         check_signs(self._analyser, params, batch)
         return made_beside(params, layout, functools.partial(statistics.empty_state, layout))
@@ -93,7 +93,7 @@ class Estimator:
     ) -> EstimatorState:
         """The state after one more batch, unless that is not finite. `key` draws the signs."""
         self._guard.check(state)
-        batch = self._joined(batch, more)
+        params, batch = complex_leaves.split(params), self._joined(batch, more)
         with naming_non_arrays(params, batch):
             state = self._compiled(state, params, batch, key)[0]
         self._guard.trust(state)
@@ -101,7 +101,7 @@ class Estimator:
 
     def _joined(self, batch: Any, more: tuple[Any, ...]) -> Any:
         loss = self._analyser.loss
-        if more and not isinstance(loss.__wrapped__, Spread):
+        if more and not isinstance(loss.__wrapped__, Unpacking):
             raise TypeError(
                 f"{describe(loss)} can be called with one batch, and so gets only one ({here()}). "
                 "Pass one, or name its further arguments and give them no defaults."

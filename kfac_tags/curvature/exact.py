@@ -10,14 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import meshes, paths
-from kfac_tags._base.errors import here
+from kfac_tags._base import complex_leaves, meshes, paths
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.curvature import krylov
 from kfac_tags.curvature.fitting import open_stream
 from kfac_tags.curvature.joining import Joining, Weighted
-from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.curvature.operators import Operator
 from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.batches.partition import Index, Partition, Whole
@@ -31,7 +29,6 @@ from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.tracer.forward_mode import pushforward
 
-MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 Product = Callable[[Forward, Leaves], Leaves]
 
 
@@ -185,7 +182,7 @@ class ExactOperator(Operator):
         return f"<{self.products} operator: {self.size:,} parameters>"
 
     @property
-    def domain(self) -> Any:
+    def _shapes(self) -> Any:
         wide = any(jnp.result_type(a) == jnp.float64 for a in jax.tree.leaves(self.params))
         dtype = jnp.float64 if wide else jnp.float32
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), dtype), self.params)
@@ -200,80 +197,6 @@ class ExactOperator(Operator):
             stream = self.products.stream(self.params, stream)
         return self.products(self.params, stream, vectors)
 
-    def __matmul__(self, vector: Any) -> Any:
-        return self._unravel(self._products(self._ravel(vector)[None])[0])
-
-    def solve(
-        self,
-        vector: Any,
-        damping: Any = 0.0,
-        *,
-        preconditioner: Operator | None = None,
-        tolerance: float | None = None,
-        max_steps: int = 1000,
-    ) -> Any:
-        """By conjugate gradients. Issues a `ConvergenceWarning` if the residual stays too large.
-
-        Args:
-            preconditioner: an approximation of this matrix, from `kfac` or `ekfac`.
-            tolerance: of the residual, relative to `vector`. By default it is 3e-5 in float32 and
-                4e-11 in float64, or what the rounding of the model's products allows.
-        """
-        check_damping(damping)
-        b = self._ravel(vector)
-        krylov.check_limits(tolerance, max_steps)
-
-        def product(x: Array) -> Array:
-            return self._products(x[None])[0] + damping * x
-
-        # An approximation may be singular where this matrix is not.
-        ridge = preconditioner and jnp.maximum(damping, 1e-6 * preconditioner.trace() / self.size)
-
-        def precondition(x: Array) -> Array:
-            return (
-                self._ravel(preconditioner.precondition(self._unravel(x), ridge))
-                if preconditioner
-                else x
-            )
-
-        remedy = "Raise `damping` or `max_steps`, or pass a `preconditioner` such as `kfac(...)`."
-        return self._unravel(
-            krylov.conjugate_gradients(product, b, precondition, tolerance, max_steps, remedy)
-        )
-
-    def _dense(self, method: str, instead: str) -> Array:
-        if self.size > MOST_DECOMPOSED:
-            raise ValueError(
-                f"The exact `{method}` ({here()}) takes a product for each of the {self.size:,} "
-                f"parameters, and the limit is {MOST_DECOMPOSED:,}. Use {instead}."
-            )
-        return self.to_dense()
-
-    def _root(self, method: str, damping: Any) -> Array:
-        check_damping(damping)
-        dense = self._dense(method, "that of `kfac` or `ekfac`")
-        root = jnp.linalg.cholesky(dense + damping * jnp.eye(len(dense), dtype=dense.dtype))
-        if not isinstance(root, jax.core.Tracer) and not jnp.isfinite(root).all():
-            raise ValueError(
-                f"`{method}` ({here()}) needs a positive definite matrix, and with "
-                f"damping={damping} this is none. Raise `damping`."
-            )
-        return root
-
-    def diagonal(self) -> Any:
-        return self._unravel(jnp.diag(self._dense("diagonal", "`estimate_diagonal`")))
-
-    def trace(self) -> Array:
-        return jnp.trace(self._dense("trace", "`estimate_trace`"))
-
-    def logdet(self, damping: Any = 0.0) -> Array:
-        return 2 * jnp.log(jnp.diag(self._root("logdet", damping))).sum()
-
-    def sample(self, key: Array, damping: Any = 0.0) -> Any:
-        root = self._root("sample", damping)
-        noise = jax.random.normal(key, (len(root),), root.dtype)
-        return self._unravel(jax.scipy.linalg.solve_triangular(root.T, noise))
-
 
 @lenient
 def _operator(
@@ -287,7 +210,7 @@ def _operator(
 ) -> Operator:
     purpose = Purpose.ESTIMATE if product is _empirical_fisher else Purpose.LIKELIHOOD
     analyser = Analyser(loss, Options.of(options), needs_blocks=False, purpose=purpose)
-    products = _Products(name, product, analyser, progress)
+    products, params = _Products(name, product, analyser, progress), complex_leaves.split(params)
     stream = products.stream(params, batches)
     # A fault in the loss shows now, and not at the first product.
     (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, stream.first)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import meshes, paths
+from kfac_tags._base import complex_leaves, meshes, paths
 from kfac_tags._base.errors import check_choice, check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
@@ -31,7 +31,7 @@ from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.passes.weights import check_labels, check_positive, check_signs
+from kfac_tags.estimation.passes.weights import check_labels, check_likelihood_weights, check_signs
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
 
 
@@ -58,9 +58,8 @@ def within(subset: paths.Paths | None, params: Any, options: dict[str, Any]) -> 
     return options | {"frozen": paths.others(chosen, params)}
 
 
-Statistic = Callable[
-    [Forward, Array, Any], tuple[Any, Any]
-]  # of a key and of bases: means and sums
+# Gives means and sums, from a part's forward pass, a key, and arrays that all parts share.
+Statistic = Callable[[Forward, Array, Any], tuple[Any, Any]]
 
 
 class Fitting:
@@ -70,6 +69,7 @@ class Fitting:
         self._analyser, self._params, self._stream = analyser, params, stream
         self._key, self._joining = jax.random.key(0) if key is None else key, Joining(analyser)
         check_key(self._key)
+        self._compiled = meshes.compiled(self._of_batch, static=(0, 1))
 
     @functools.cached_property
     def whole(self) -> Whole:
@@ -81,9 +81,12 @@ class Fitting:
         check_choice("method", method, ("kfac", "ekfac"))
         analyser, stream = self._analyser, self._stream
         stream.reads_again |= method == "ekfac"
-        check_labels(analyser, self._params, stream.first)
-        (check_positive if observations else check_signs)(analyser, self._params, stream.first)
-        found = self._add_up(self._factors, None, observations)
+        is_first = observations is None or observations.shift is None
+        if is_first:
+            check_labels(analyser, self._params, stream.first)
+            check = check_likelihood_weights if observations else check_signs
+            check(analyser, self._params, stream.first)
+        found = self.add_up(self._factors, None, observations, with_effects=is_first)
         layout, version = analyser.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
         (curvature, tally, is_sound), (_, first, counts) = _estimate(found), found.sums
         if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
@@ -96,7 +99,7 @@ class Fitting:
         if method == "kfac":
             return Fitted(operator, found.divisor, tally, counts)
         bases = operator.spectrum().bases
-        found = self._add_up(_squares, bases, observations)
+        found = self.add_up(_squares, bases, observations)
         second = found.sums[1]
         if not isinstance(second, jax.core.Tracer) and not 0.5 <= (second + 1) / (first + 1) <= 2:
             raise ValueError(
@@ -109,7 +112,7 @@ class Fitting:
     def tally(self, observations: Observations) -> tuple[Tally, Counts]:
         """That of all batches, and their counts, from a pass of their own."""
         self._stream.reads_again = True
-        found = self._add_up(lambda *_: (None, None), (), observations)
+        found = self.add_up(lambda *_: (None, None), (), observations)
         return found.mean()[1], found.sums[2]
 
     def _factors(self, forward: Forward, key: Array, _: None) -> Measurement:
@@ -118,31 +121,35 @@ class Fitting:
         statistics.check_state(jax.eval_shape(Measurement.state, found), self._analyser.layouts[0])
         return found
 
-    def _add_up(
-        self, statistic: Statistic, bases: Any, observations: Observations | None
+    def add_up(
+        self,
+        statistic: Statistic,
+        shared: Any,
+        observations: Observations | None,
+        with_effects: bool = False,
     ) -> Weighted:
         """The means of `statistic` with the tally, and its sums with two counts of loss values."""
-        analyser = self._analyser
+        given = self._params, self.whole, self._key, shared, observations
+        of_batch = functools.partial(self._compiled, statistic, with_effects, given)
+        return self._joining.add_up(self._params, self._stream, of_batch)
 
-        @meshes.compiled
-        def of_batch(given: Any, number: int, batch: Any) -> Weighted:
-            params, whole, key, bases, observations = given
-            split = SplitBatch(analyser, params, batch, whole)
+    def _of_batch(
+        self, statistic: Statistic, with_effects: bool, given: Any, number: int, batch: Any
+    ) -> Weighted:
+        params, whole, key, shared, observations = given
+        split = SplitBatch(self._analyser, params, batch, whole)
 
-            def part(forward: Forward, index: Index) -> Totals[Any, Any]:
-                tally, counts = None, None
-                if observations is not None:
-                    tally, counts = observations.weigh(forward, split.unit(forward))
-                drawn = jax.random.fold_in(key, number * split.count + index)
-                means, sums = statistic(forward, drawn, bases)
-                return Totals((means, tally), (sums, forward.count, counts))
+        def part(forward: Forward, index: Index) -> Totals[Any, Any]:
+            tally, counts = None, None
+            if observations is not None:
+                tally, counts = observations.weigh(forward, split.unit(forward))
+            drawn = jax.random.fold_in(key, number * split.count + index)
+            means, sums = statistic(forward, drawn, shared)
+            return Totals((means, tally), (sums, forward.count, counts))
 
-            means, sums, _ = (split.with_effects() if bases is None else split).reduce(part)
-            found = Weighted.of(split.weight(sums[1]), means, sums, split.analysis.layout.dtype)
-            return split.devices.spread(found)
-
-        given = self._params, self.whole, self._key, bases, observations
-        return self._joining.add_up(self._params, self._stream, functools.partial(of_batch, given))
+        means, sums, _ = (split.with_effects() if with_effects else split).reduce(part)
+        found = Weighted.of(split.weight(sums[1]), means, sums, split.analysis.layout.dtype)
+        return split.devices.spread(found)
 
 
 @jax.jit
@@ -216,6 +223,7 @@ def kfac(
          [0.25]]
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
+    params = complex_leaves.split(params)
     stream = open_stream("kfac", analyser, params, batches, progress)
     return Fitting(analyser, params, stream, key)("kfac").operator
 
@@ -257,5 +265,6 @@ def ekfac(
         [4. 1.]
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
+    params = complex_leaves.split(params)
     stream = open_stream("ekfac", analyser, params, batches, progress)
     return Fitting(analyser, params, stream, key)("ekfac").operator

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import here
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.passes.forward import Forward
 
 
@@ -30,10 +31,12 @@ class Observations(NamedTuple):
     Attributes:
         scales: [loss], which brings the losses' weights to a common mean over the whole stream.
         noises: the standard deviation of each output, if they differ.
+        shift: a move of the parameters. The losses are then those of the linearised model there.
     """
 
     scales: Array
     noises: Array | None
+    shift: Leaves | None = None
 
     def weigh(self, forward: Forward, unit: Any) -> tuple[Tally, Counts]:
         """Changes the losses of `forward`. Returns its tally and its counts.
@@ -43,6 +46,9 @@ class Observations(NamedTuple):
         weights, counts, losses = [], [], forward.losses
         total = logs = jnp.zeros_like(forward.count)
         forward.relative_weights = []
+        for i, changes in enumerate(forward.push(self.shift, exactly=True) if self.shift else ()):
+            moved = tuple(map(jnp.add, losses[i].inputs, changes))
+            losses[i] = dataclasses.replace(losses[i], inputs=moved)
         for i, tag in enumerate(forward.analysis.tags):
             # A likelihood has no negative weight.
             weight = jnp.where(forward.signed_weights[i] < 0, jnp.nan, losses[i].weight)

@@ -1,7 +1,10 @@
 """What a curvature matrix is to its user: a symmetric linear map of parameter pytrees."""
 
 import abc
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -9,53 +12,168 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
-from kfac_tags._base import meshes
-from kfac_tags._base.errors import check_count, check_number, here
+from kfac_tags._base import complex_leaves, meshes
+from kfac_tags._base.errors import check_count, check_key, check_number, here
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.curvature import krylov
 
 MAX_DENSE_BYTES = 2**31
 MAX_BASIS_BYTES = 2**34
+MOST_DECOMPOSED = 4096  # the most parameters for which the dense matrix is built unasked
 _AT_ONCE = 256  # columns of a dense matrix
 
 
 @lenient_methods
 class Operator(abc.ABC):
-    """A symmetric matrix over the parameters. It is a pytree, and acts on pytrees like them."""
+    """A symmetric matrix over the parameters. It is a pytree, and acts on pytrees like them.
+
+    Its methods need only its products. A complex leaf counts as its real and imaginary parts.
+    """
+
+    __array_ufunc__ = None  # NumPy then leaves `number * operator` to this class.
 
     @property
     @abc.abstractmethod
+    def _shapes(self) -> Any:
+        """The `domain`, with the two parts of each complex leaf."""
+
+    @abc.abstractmethod
+    def _products(self, rows: Any) -> Array:
+        """The product with each of the flat vectors [vector, parameter]."""
+
+    @property
     def domain(self) -> Any:
         """The parameters' tree, with a `jax.ShapeDtypeStruct` for each leaf."""
+        return complex_leaves.join(self._shapes)
 
-    @abc.abstractmethod
     def __matmul__(self, vector: Any) -> Any:
         """The product with a pytree shaped like the parameters."""
+        return self._unravel(self._products(self._ravel(vector)[None])[0])
 
-    @abc.abstractmethod
-    def solve(self, vector: Any, damping: Any = 0.0) -> Any:
-        """The product of the exact inverse of `self + damping * I` with `vector`."""
+    def __mul__(self, factor: Any) -> "Operator":
+        if isinstance(factor, Operator) or np.ndim(factor) or np.iscomplexobj(factor):
+            raise TypeError(
+                f"An operator ({here()}) can be multiplied only by one real number. Use `op @ v` "
+                "for its product with a vector."
+            )
+        check_number("factor", factor, math.isfinite, "a finite number")
+        return Combination((factor,), (self,))
 
-    @abc.abstractmethod
-    def diagonal(self) -> Any:
-        """The diagonal, shaped like the parameters."""
+    __rmul__ = __mul__
 
-    @abc.abstractmethod
-    def logdet(self, damping: Any = 0.0) -> Array:
-        """The log-determinant of `self + damping * I`."""
+    def __neg__(self) -> "Operator":
+        return self * -1.0
 
-    @abc.abstractmethod
-    def sample(self, key: Array, damping: Any = 0.0) -> Any:
-        """A draw from the normal distribution with mean zero and precision `self + damping * I`."""
+    def __add__(self, other: Any) -> "Operator":
+        if isinstance(other, int) and other == 0:  # `sum` starts with it.
+            return self
+        if not isinstance(other, Operator):
+            raise TypeError(
+                f"Only an operator can be added to an operator ({here()}). For a multiple of the "
+                "identity, pass `damping`."
+            )
+        if jax.tree.flatten(other._shapes) != jax.tree.flatten(self._shapes):
+            raise ValueError(
+                f"The operators at {here()} act on different parameters: {self.domain} and "
+                f"{other.domain}. Make both with the same `params`."
+            )
+        return Combination((1.0, 1.0), (self, other))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "Operator":
+        return self + -other
+
+    def solve(
+        self,
+        vector: Any,
+        damping: Any = 0.0,
+        *,
+        preconditioner: "Operator | None" = None,
+        tolerance: float | None = None,
+        max_steps: int = 1000,
+    ) -> Any:
+        """The product of the inverse of `self + damping * I` with `vector`.
+
+        Unless the matrix has blocks, that takes conjugate gradients, which issue a
+        `ConvergenceWarning` if the residual stays too large.
+
+        Args:
+            preconditioner: an approximation of this matrix, from `kfac` or `ekfac`.
+            tolerance: of the residual, relative to `vector`. By default it is 3e-5 in float32 and
+                4e-11 in float64, or what the rounding of the model's products allows.
+        """
+        check_damping(damping)
+        b = self._ravel(vector)
+        krylov.check_limits(tolerance, max_steps)
+
+        def product(x: Array) -> Array:
+            return self._products(x[None])[0] + damping * x
+
+        # An approximation may be singular where this matrix is not.
+        ridge = preconditioner and jnp.maximum(damping, 1e-6 * preconditioner.trace() / self.size)
+
+        def precondition(x: Array) -> Array:
+            return (
+                self._ravel(preconditioner.precondition(self._unravel(x), ridge))
+                if preconditioner
+                else x
+            )
+
+        remedy = "Raise `damping` or `max_steps`, or pass a `preconditioner` such as `kfac(...)`."
+        return self._unravel(
+            krylov.conjugate_gradients(product, b, precondition, tolerance, max_steps, remedy)
+        )
+
+    def _dense(self, method: str, instead: str) -> Array:
+        if self.size > MOST_DECOMPOSED:
+            raise ValueError(
+                f"The exact `{method}` ({here()}) takes a product for each of the {self.size:,} "
+                f"parameters, and the limit is {MOST_DECOMPOSED:,}. Use {instead}."
+            )
+        return self.to_dense()
+
+    def _root(self, method: str, damping: Any) -> Array:
+        check_damping(damping)
+        estimate = ", or `estimate_logdet`" * (method == "logdet")
+        dense = self._dense(method, "that of `kfac` or `ekfac`" + estimate)
+        root = jnp.linalg.cholesky(dense + damping * jnp.eye(len(dense), dtype=dense.dtype))
+        if not isinstance(root, jax.core.Tracer) and not jnp.isfinite(root).all():
+            raise ValueError(
+                f"`{method}` ({here()}) needs a positive definite matrix, and with "
+                f"damping={damping} this is none. Raise `damping`."
+            )
+        return root
 
     def precondition(self, vector: Any, damping: Any) -> Any:
         """`solve` for a positive `damping`, where an approximation will do."""
         return self.solve(vector, damping)
 
+    def diagonal(self) -> Any:
+        """The diagonal, shaped like the parameters."""
+        return self._unravel(jnp.diag(self._dense("diagonal", "`estimate_diagonal`")))
+
     def trace(self) -> Array:
         """The sum of the diagonal."""
-        return jnp.asarray(sum(leaf.sum() for leaf in jax.tree.leaves(self.diagonal())))
+        return jnp.trace(self._dense("trace", "`estimate_trace`"))
+
+    def inverse_diagonal(self, damping: Any = 0.0) -> Any:
+        """The diagonal of the inverse of `self + damping * I`, shaped like the parameters."""
+        root = self._root("inverse_diagonal", damping)
+        eye = jnp.eye(len(root), dtype=root.dtype)
+        return self._unravel((solve_triangular(root, eye, lower=True) ** 2).sum(0))
+
+    def logdet(self, damping: Any = 0.0) -> Array:
+        """The log-determinant of `self + damping * I`."""
+        return 2 * jnp.log(jnp.diag(self._root("logdet", damping))).sum()
+
+    def sample(self, key: Array, damping: Any = 0.0) -> Any:
+        """A draw from the normal distribution with mean zero and precision `self + damping * I`."""
+        root = self._root("sample", damping)
+        noise = jax.random.normal(key, (len(root),), root.dtype)
+        return self._unravel(solve_triangular(root.T, noise))
 
     def to_dense(self, max_bytes: int = MAX_DENSE_BYTES) -> Array:
         """The matrix, in the order of `jax.flatten_util.ravel_pytree`."""
@@ -95,18 +213,18 @@ class Operator(abc.ABC):
         Issues a `ConvergenceWarning` if a residual stays above `tolerance` times the matrix's norm.
         """
         self._check_rank(k)
-        check_count("max_steps", max_steps)
-        # The basis and its images grow to six blocks each, in float64.
-        needed = 2 * 8 * min(max(6 * k, 20), self.size) * self.size
+        krylov.check_limits(tolerance, max_steps)
+        needed = 2 * self._dtype.itemsize * min(krylov.basis_size(k), self.size) * self.size
         if needed > MAX_BASIS_BYTES and k > 3:
             raise ValueError(
                 f"The {k:,} largest eigenpairs ({here()}) of {self.size:,} parameters need "
                 f"{needed / 2**30:,.0f} GiB, and the limit is {MAX_BASIS_BYTES / 2**30:.0f} GiB. "
                 "Ask for fewer, or use `top_eigenvalues` of `kfac` or `ekfac`, which has no limit."
             )
-        start = np.random.default_rng(0).standard_normal((k, self.size), self._dtype)
-        values, vectors = krylov.top_eigenpairs(self._products, start, tolerance, max_steps)
-        return jnp.asarray(values), [self._unravel(jnp.asarray(row)) for row in vectors]
+        first, key = jax.random.split(jax.random.key(0))
+        start = jax.random.normal(first, (k, self.size), self._dtype)
+        values, vectors = krylov.top_eigenpairs(self._products, start, key, tolerance, max_steps)
+        return values, [self._unravel(row) for row in vectors]
 
     def top_eigenvalues(self, k: int = 1, **limits: Any) -> Array:
         """The values of `top_eigenpairs`."""
@@ -125,14 +243,50 @@ class Operator(abc.ABC):
         """Hutchinson's estimate: the sum of `estimate_diagonal`."""
         return self._ravel(self.estimate_diagonal(key, samples)).sum()
 
+    def spectral_density(
+        self, key: Array, samples: int = 8, steps: int = 64
+    ) -> tuple[Array, Array]:
+        """Rising values and weights that add up to 1, which stand for all the eigenvalues.
+
+        Each of `samples` random vectors takes `steps` products. `weights @ f(values)` is then an
+        unbiased estimate of the mean of `f` over the eigenvalues, if `f` is a polynomial of a
+        degree below `2 * steps` (Ghorbani et al., 2019).
+        """
+        check_key(key)
+        check_count("samples", samples)
+        check_count("steps", steps)
+        probes = jax.random.rademacher(key, (int(samples), self.size), self._dtype)
+        values, weights = map(jnp.ravel, krylov.quadrature(self._products, probes, int(steps)))
+        order = jnp.argsort(values)
+        return values[order], weights[order] / weights.sum()
+
+    def estimate_logdet(
+        self, key: Array, damping: Any = 0.0, samples: int = 32, steps: int = 64
+    ) -> Array:
+        """The log-determinant of `self + damping * I`, from its `spectral_density`.
+
+        It errs upwards unless `steps` exceeds the root of the damped matrix's condition number.
+        """
+        check_damping(damping)
+        values, weights = self.spectral_density(key, samples, steps)
+        rounding = 4 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+        is_definite = values[0] + damping > rounding
+        if not isinstance(is_definite, jax.core.Tracer) and not is_definite:
+            raise ValueError(
+                f"`estimate_logdet` ({here()}) needs a positive definite matrix, and this has an "
+                f"eigenvalue of {values[0]:.2g} or less. Raise `damping`."
+            )
+        logs = jnp.log(jnp.where(is_definite, values + damping, jnp.nan))
+        return self.size * (weights * logs).sum()
+
     @property
     def size(self) -> int:
         """The number of rows."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.domain))
+        return sum(leaf.size for leaf in jax.tree.leaves(self._shapes))
 
     @property
     def _dtype(self) -> Any:
-        return jax.tree.leaves(self.domain)[0].dtype
+        return jax.tree.leaves(self._shapes)[0].dtype
 
     def _check_rank(self, k: int) -> None:
         valid = range(1, self.size + 1).__contains__
@@ -143,34 +297,22 @@ class Operator(abc.ABC):
             f"a whole number from 1 to {self.size}",
         )
 
-    def _products(self, rows: Any) -> Array:
-        """The product with each of the flat vectors [vector, parameter]."""
-        return _products(self, rows)
-
     def _split(self, flat: Array) -> list[Array]:
-        leaves = jax.tree.leaves(self.domain)
+        leaves = jax.tree.leaves(self._shapes)
         parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int))
         return [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)]
 
     def _unravel(self, flat: Array) -> Any:
-        return jax.tree.unflatten(jax.tree.structure(self.domain), self._split(flat))
+        tree: Any = jax.tree.structure(self._shapes)
+        return complex_leaves.join(tree.unflatten(self._split(flat)))
 
     def _ravel(self, vector: Any) -> Array:
         return ravel_leaves(self._floats(vector))
 
-    def check_shapes(self, vector: Any) -> None:
-        """Raises unless `vector` is shaped like the parameters."""
-        given, wanted = (jax.tree.map(np.shape, tree) for tree in (vector, self.domain))
-        if jax.tree.flatten(given) != jax.tree.flatten(wanted):
-            raise ValueError(
-                f"The vector at {here()} has the shapes {given}. Pass a pytree shaped like the "
-                f"parameters: {wanted}."
-            )
-
     def _floats(self, vector: Any) -> dict[int, Array]:
         """The numbered leaves of `vector`, if it is shaped like the parameters."""
-        self.check_shapes(vector)
-        dtype = self._dtype
+        check_like(vector, self.domain)
+        vector, dtype = complex_leaves.split_like(vector, self._shapes), self._dtype
         return {
             i: jnp.zeros(a.shape, dtype)
             if getattr(a, "dtype", None) == jax.dtypes.float0
@@ -179,15 +321,87 @@ class Operator(abc.ABC):
         }
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@lenient_methods
+class Combination(Operator):
+    """The sum of some operators, each times a number.
+
+    A positive multiple of one operator has that operator's exact methods.
+    """
+
+    factors: tuple[Any, ...]
+    terms: tuple[Operator, ...]
+
+    def __repr__(self) -> str:
+        return " + ".join(f"{c} * ({term!r})" for c, term in zip(self.factors, self.terms))
+
+    @property
+    def _shapes(self) -> Any:
+        return self.terms[0]._shapes
+
+    def _combined(self, of_term: Callable[[Operator], Any]) -> Any:
+        def total(*parts: Array) -> Array:
+            return sum(jnp.asarray(c, self._dtype) * a for c, a in zip(self.factors, parts))
+
+        return jax.tree.map(total, *map(of_term, self.terms))
+
+    def _products(self, rows: Any) -> Array:
+        return self._combined(lambda term: term._products(rows))
+
+    def diagonal(self) -> Any:
+        return self._combined(lambda term: term.diagonal())
+
+    def trace(self) -> Array:
+        return self._combined(lambda term: term.trace())
+
+    @property
+    def _is_multiple(self) -> bool:
+        factor = self.factors[0]
+        return len(self.terms) == 1 and not isinstance(factor, jax.core.Tracer) and factor > 0
+
+    def _of_multiple(self, method: Callable[..., Any], damping: Any, power: float) -> Any:
+        """`method` of the only term, whose result goes with this `power` of the matrix."""
+        check_damping(damping)
+        factor = float(self.factors[0])
+        return jax.tree.map(lambda a: factor**power * a, method(damping / factor))
+
+    def solve(self, vector: Any, damping: Any = 0.0, **limits: Any) -> Any:
+        if limits or not self._is_multiple:
+            return super().solve(vector, damping, **limits)
+        return self._of_multiple(functools.partial(self.terms[0].solve, vector), damping, -1)
+
+    def inverse_diagonal(self, damping: Any = 0.0) -> Any:
+        if not self._is_multiple:
+            return super().inverse_diagonal(damping)
+        return self._of_multiple(self.terms[0].inverse_diagonal, damping, -1)
+
+    def sample(self, key: Array, damping: Any = 0.0) -> Any:
+        if not self._is_multiple:
+            return super().sample(key, damping)
+        return self._of_multiple(functools.partial(self.terms[0].sample, key), damping, -0.5)
+
+    def logdet(self, damping: Any = 0.0) -> Array:
+        if not self._is_multiple:
+            return super().logdet(damping)
+        own = self._of_multiple(self.terms[0].logdet, damping, 0)
+        return own + self.size * math.log(self.factors[0])
+
+
+def check_like(vector: Any, params: Any) -> None:
+    """Raises unless `vector` is shaped like `params`."""
+    given, wanted = (jax.tree.map(np.shape, tree) for tree in (vector, params))
+    if jax.tree.flatten(given) != jax.tree.flatten(wanted):
+        raise ValueError(
+            f"The vector at {here()} has the shapes {given}. Pass a pytree shaped like the "
+            f"parameters: {wanted}."
+        )
+
+
 @meshes.compiled
 def ravel_leaves(leaves: dict[int, Array]) -> Array:
     """The numbered `leaves` as one vector, in the order of their numbers."""
     return jnp.concatenate([a.ravel() for a in jax.tree.leaves(leaves)])
-
-
-@jax.jit
-def _products(operator: Operator, rows: Array) -> Array:
-    return jax.vmap(lambda row: operator._ravel(operator @ operator._unravel(row)))(rows)
 
 
 def check_damping(damping: Any) -> None:

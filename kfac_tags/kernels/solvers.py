@@ -1,4 +1,4 @@
-"""Solves with the Gram matrix of the samples' gradients, whose rows may differ vastly in length."""
+"""Decompositions of symmetric matrices, and solves with a Gram matrix of uneven rows."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -76,3 +76,19 @@ def _constrained(solve: Solve, unit: Array) -> Solve:
         return free - ratio(matmul(unit, free), matmul(unit, along)) * along
 
     return constrained
+
+
+def _at_once(stack: Array) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(stack, symmetrize_input=False)
+    return values, vectors
+
+
+def eigh(stack: Array) -> tuple[Array, Array]:
+    """The rising eigenvalues [group, n], and the eigenvectors as columns.
+
+    Several CPU devices take one matrix at a time. For a stack, jaxlib waits on the thread pool
+    that the devices run in, and hangs if they all do so together.
+    """
+    if len(stack) == 1 or jax.local_device_count() == 1:
+        return _at_once(stack)
+    return lax.platform_dependent(stack, cpu=lambda a: lax.map(_at_once, a), default=_at_once)

@@ -16,7 +16,7 @@ from kfac_tags._base.numerics import quotient, reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.batches.partition import Index
 from kfac_tags.estimation.batches.split_batch import SplitBatch
-from kfac_tags.estimation.passes.forward import Forward, coloured
+from kfac_tags.estimation.passes.forward import Forward, coloured, whitened
 from kfac_tags.estimation.per_example.jacobian import Jacobian
 from kfac_tags.kernels import grams, solvers
 from kfac_tags.kernels.reductions import dot
@@ -37,7 +37,7 @@ class _Round(NamedTuple):
 class System:
     """`O` on all parts of a `batch`. The parts of a device must be equally large."""
 
-    def __init__(self, batch: SplitBatch) -> None:
+    def __init__(self, batch: SplitBatch, damping: Array) -> None:
         self._batch, self._devices = batch, batch.devices
         self._gather = batch.devices.gather if batch.devices.axes else None
 
@@ -49,6 +49,7 @@ class System:
         self._total = self._devices.sum(mass)
         # What each row is multiplied by, so that the parts' losses add up to the batch's.
         self._scales = self._of_all(jnp.sqrt(masses * reciprocal(self._total)))
+        self._damping, self._solve = damping, self._solver(damping)
 
     def _of_all(self, rows: Array) -> Array:
         """This device's `rows`, joined with those of the others."""
@@ -118,13 +119,13 @@ class System:
         solver = functools.partial(solvers.damped_solver, damping=damping, is_noisy=is_density)
         return solvers.with_free_means(solver, self._gram(), roots)
 
-    def solve(self, derivatives: Array, start: Leaves, damping: Array) -> Leaves:
+    def solve(self, derivatives: Array, start: Leaves) -> Leaves:
         """`start + Oᵀ (O Oᵀ + damping · I)⁻¹ (derivatives - O start)`.
 
         What a fit cannot reach is divided by the damping, and rounding lets some of that through.
         Iterative refinement takes it out again. A density's sampling noise is far larger.
         """
-        solve = self._solver(damping)
+        solve, damping = self._solve, self._damping
 
         def improve(old: _Round) -> _Round:
             change = solve(derivatives - self._times(old.direction) - damping * old.solved)
@@ -141,3 +142,17 @@ class System:
         if not self._batch.analysis.has_objective:
             return improve(first).direction
         return lax.while_loop(lambda r: r.goes_on & (r.number < _ROUNDS), improve, first).direction
+
+    def correction(self, step: Leaves) -> Leaves:
+        """What to add to `step`, so that the outputs end where their linearisation predicts.
+
+        It is half the geodesic acceleration (Transtrum and Sethna, 2012), from one difference.
+        """
+
+        def of_part(forward: Forward, _: Index) -> tuple[None, Array]:
+            jacobian, changes = Jacobian(forward), forward.changes(step)
+            found = jacobian.flat(list(map(whitened, forward.losses, changes)))
+            return None, jacobian.times(step) - found
+
+        missing = self._scales * self._of_all(self._batch.in_turn(of_part)[1])
+        return self._transposed_times(self._solve(missing))

@@ -6,13 +6,14 @@ Frameworks also put boxes around arrays, and take them off again. So leaves are 
 of their paths, whatever the types of the containers.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from kfac_tags._base import paths
+from kfac_tags._base import complex_leaves, paths
 from kfac_tags._base.errors import here
 
 
@@ -73,3 +74,19 @@ def updates_like(params: Any, given: Any, numbers: list[int | None], new: dict[i
         return new[i] if i in new else jnp.zeros_like(update if is_real(update) else param)
 
     return tree.unflatten(map(result, numbers, tree.flatten_up_to(given), leaves))
+
+
+def on_real_parts(
+    init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
+) -> tuple[Callable[[Any], Any], Callable[..., tuple[Any, Any]]]:
+    """The functions of a transformation of real leaves, made to take complex ones too.
+
+    As in all of optax, a complex gradient must be the conjugate of what `jax.grad` gives.
+    """
+
+    def of_whole(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        params = complex_leaves.split(params)
+        found, state = update(complex_leaves.split_like(updates, params), state, params, **extra)
+        return complex_leaves.join(found), state
+
+    return lambda params: init(complex_leaves.split(params)), of_whole

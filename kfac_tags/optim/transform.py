@@ -15,7 +15,7 @@ from kfac_tags.optim.recipes import make_rule
 from kfac_tags.optim.rules.base import LAYERS_DECAY
 from kfac_tags.optim.schedules import Setting, check_setting
 from kfac_tags.optim.settings import Recipe
-from kfac_tags.optim.subtrees import has_masked
+from kfac_tags.optim.subtrees import has_masked, on_real_parts
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
 # that ran `init` has compiled.
@@ -148,4 +148,4 @@ def scale_by_kfac(
             state = first_state(params, whole)
         return current().update(updates, state, params, whole, extra["batch"], arrays)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(*on_real_parts(init, update))

@@ -1,6 +1,5 @@
 """What a K-FAC step costs, counted from its jaxpr without running it."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +11,9 @@ from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.kernels import convolutions
 from kfac_tags.tracer.dataflow import Flow
-from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.flops import count_flops
+from kfac_tags.tracer.graph import Var
 from kfac_tags.tracer.tracing import trace
 
 
@@ -31,43 +30,11 @@ class Costs(NamedTuple):
     largest_array: jax.ShapeDtypeStruct
 
 
-def node_flops(node: Node) -> int:
-    if node.name == "dot_general":
-        contracted = node.params["dimension_numbers"][0][0]
-        return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
-    if node.name == "conv_general_dilated":
-        return convolutions.count_flops(node.params, node.inputs[1].shape, node.outputs[0].shape)
-    if node.name == "convolution":
-        return node.params["flops"]
-    if node.name == "cholesky":
-        return node.inputs[0].size * node.inputs[0].shape[-1] // 3
-    if node.name == "triangular_solve":
-        return node.outputs[0].size * node.inputs[0].shape[-1]
-    return 0
-
-
-def running_bodies(node: Node) -> list[Graph]:
-    """The bodies of `node`, less the branches of `platform_dependent` for other platforms."""
-    if not (platforms := node.params.get("branches_platforms")):
-        return node.bodies
-    pairs, backend = zip(node.bodies, platforms), jax.default_backend()
-    return [next(body for body, names in pairs if names is None or backend in names)]
-
-
-def _flops(graph: Graph, needed: set[Var]) -> int:
-    total = 0
-    for node in graph.nodes:
-        if not needed.isdisjoint(node.outputs):
-            bodies = max((_flops(body, needed) for body in running_bodies(node)), default=0)
-            total += node_flops(node) + bodies * node.params.get("length", 1)
-    return total
-
-
 def _count(function: Callable[..., Any], *args: Any, axes: Any = None) -> tuple[int, set[Var]]:
     """The FLOPs of `function`, and the values that its results need."""
     graph = trace(function, args, axes).graph()
     needed = Flow(graph, derivatives=False).upstream(graph.outputs)
-    return _flops(graph, needed), needed
+    return count_flops(graph, needed), needed
 
 
 def _bytes(a: Any) -> int:

@@ -142,3 +142,15 @@ def test_a_body_that_is_unfrozen_later_is_found_then():
 def test_other_rules_refuse_the_argument():
     with pytest.raises(ValueError, match=r"test_pretraining.py:\d+.*orthogonal rule"):
         kt.Optimizer(loss, pretrained=True)
+
+
+@pytest.mark.parametrize(
+    ("axis", "pretrained", "part"), [(0, "w", 0.25), (0, True, 0.035), (1, "w", 0.035)]
+)
+def test_only_batch_norm_and_a_fresh_head_lift_the_limit(axis, pretrained, part):
+    model = lambda p, x: jnp.mean((jax.nn.standardize(x @ p["w"], axis) @ p["head"]) ** 2)
+    params = {"w": jnp.sign(normal(WIDTH, WIDTH)) / WIDTH**0.5, "head": normal(WIDTH, 4)}
+    opt = kt.Optimizer(model, total_steps=100, pretrained=pretrained)
+    head, body = opt.explain(params, X[:WIDTH]).entries
+    assert head.path == "['head']"
+    np.testing.assert_allclose(body.rate, part * 0.1, 0.02)

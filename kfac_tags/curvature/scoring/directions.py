@@ -9,7 +9,7 @@ from jax import Array
 from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.estimation.per_example.squares import Parts
 from kfac_tags.kernels.products import matmul
-from kfac_tags.kernels.spectra import eigh
+from kfac_tags.kernels.solvers import eigh
 
 
 class LowRank(NamedTuple):

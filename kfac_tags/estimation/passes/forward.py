@@ -223,15 +223,23 @@ class Forward:
             return self._backward(0, cotangents)[0]
 
         def forward_mode(substitutes: Substitutes, direction: Leaves) -> list[Array]:
-            def inputs_at(params: Leaves) -> list[Array]:
-                options = {"read": self._ends, "applies": substitutes.applies}
-                values = self.run(self.analysis.graph, params, **options)[1]
-                return [values[var] for var in self._ends]
-
+            inputs_at = functools.partial(self._inputs_at, applies=substitutes.applies)
             return jax.jvp(inputs_at, (self.params,), (direction,))[1]
 
         along, ways = self.like_params(direction), (backward, forward_mode)
-        flat = iter(tangents.push(self.analysis, *ways, self._inputs, along, exactly))
+        return self._by_loss(tangents.push(self.analysis, *ways, self._inputs, along, exactly))
+
+    def changes(self, step: Leaves) -> list[tuple[Array, ...]]:
+        """How the inputs of each loss change over a whole `step`, with no linearisation."""
+        moved = self._inputs_at({i: a + step[i] for i, a in self.params.items()})
+        return self._by_loss([jnp.where(a == b, 0, a - b) for a, b in zip(moved, self._inputs)])
+
+    def _inputs_at(self, params: Leaves, **options: Any) -> list[Array]:
+        values = self.run(self.analysis.graph, params, read=self._ends, **options)[1]
+        return [values[var] for var in self._ends]
+
+    def _by_loss(self, arrays: list[Array]) -> list[tuple[Array, ...]]:
+        flat = iter(arrays)
         return [tuple(next(flat).astype(a.dtype) for a in loss.inputs) for loss in self.losses]
 
 

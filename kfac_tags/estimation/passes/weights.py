@@ -48,7 +48,7 @@ def check_signs(analyser: Analyser, params: Any, batch: Any) -> None:
         )
 
 
-def check_positive(analyser: Analyser, params: Any, batch: Any) -> None:
+def check_likelihood_weights(analyser: Analyser, params: Any, batch: Any) -> None:
     """Raises if a weight on `batch` is negative."""
     analysis = analyser.for_batch(params, batch)
 

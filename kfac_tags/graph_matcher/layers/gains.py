@@ -1,4 +1,7 @@
-"""Finds the constants that multiply a layer, such as the 30 in `sin(30 * (x @ w + b))`."""
+"""Finds the constants that multiply a layer, such as the 30 in `sin(30 * (x @ w + b))`.
+
+Batch norm does the opposite: it takes any gain out of the layer before it.
+"""
 
 import math
 
@@ -16,6 +19,24 @@ def bias_gain(use: Use, facts: Facts) -> float:
     """The product of the constants that scale the bias of `use`, which must have one."""
     assert use.bias_source is not None
     return abs((use.bias_source.gain or 1.0) * _output_gain(use, facts))
+
+
+def is_batch_normalised(use: Use, facts: Facts) -> bool:
+    """Whether each output of `use` has its mean over the rows subtracted, as under batch norm."""
+    copies, pending, readers = set(), [use.y], []
+    while pending:
+        copies.add(var := pending.pop())
+        for node in filter(None, map(facts.producer.get, facts.flow.after.get(var, ()))):
+            if node.name in LAYOUT or (use.bias is not None and node is use.bias.node):
+                pending += [a for a in node.outputs if a not in copies]
+            readers.append(node)
+    # The sum is over the leading axis, and leaves one number for each output.
+    sums = (n for n in readers if n.name == "reduce_sum" and 0 in n.params["axes"])
+    widths = use.source.shape[2], use.source.shape[0] * use.source.shape[2]
+    means = facts.flow.downstream(n.outputs[0] for n in sums if n.outputs[0].size in widths)
+    return use.y.size not in widths and any(
+        node.name == "sub" and node.inputs[1] in means for node in readers
+    )
 
 
 def _input_gain(use: Use, facts: Facts) -> float:

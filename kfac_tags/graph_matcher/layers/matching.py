@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.biases import attach_biases
+from kfac_tags.graph_matcher.layers.complexes import make_real
 from kfac_tags.graph_matcher.layers.explicit import apply_tags
 from kfac_tags.graph_matcher.layers.gates import lift_gates
 from kfac_tags.graph_matcher.layers.matrices import Matrix, collect_matrices
@@ -60,7 +61,7 @@ def match(
     generic: Collection[int] = (),
 ) -> Match:
     """Finds the layers that feed a loss. It may edit `graph`, but not its function."""
-    for edit in (lift_gates, rewrite):
+    for edit in (make_real, lift_gates, rewrite):
         if edit(graph, facts):
             facts = Facts(graph, facts.params, facts.batch, facts.loss_inputs)
     found = follow(graph, params, facts)

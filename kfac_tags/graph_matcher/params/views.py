@@ -172,7 +172,9 @@ def _sum(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
     left, right = (views.get(var, []) for var in node.inputs)
     if node.name == "sub":
         right = [view.times(-1.0) for view in right]
-    return [[view.broadcast(node.outputs[0].shape) for view in left + right]]
+    # JAX computes the real part of `a + 1j * b` as `a + 0 * b`.
+    terms = [view for view in left + right if view.core.gain != 0] or left + right
+    return [[view.broadcast(node.outputs[0].shape) for view in terms]]
 
 
 def _product(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:

@@ -32,8 +32,14 @@ def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
     return tuned._replace(damping=damping, stiffness=unit)
 
 
-def search(context: StepContext, direction: Leaves, damping: Array) -> tuple[Move, Array]:
-    """The longest move that lowers the loss enough, and the factor for the next damping."""
+def search(
+    context: StepContext, direction: Leaves, correction: Leaves, damping: Array
+) -> tuple[Move, Array]:
+    """The longest move that lowers the loss enough, and the factor for the next damping.
+
+    The moves lie on the parabola `rate · direction + rate² · correction`, which follows a curved
+    valley. A correction that is longer than the direction cannot be trusted, and is left out.
+    """
     batch, (gradient, loss, _) = context.objective.batch, context.observed.evaluation
     given, momentum = context.value("rate"), context.value("momentum")
     assert loss is not None and momentum is not None
@@ -41,11 +47,17 @@ def search(context: StepContext, direction: Leaves, damping: Array) -> tuple[Mov
     size, slope = dot(direction, direction), dot(gradient, direction)
     curvature = jnp.maximum(-slope - damping * size, 0)
     longest = context.move(direction, {}, size, first, momentum)[1][0]
+    is_trusted = dot(correction, correction) < size
+
+    def move(rate: Array) -> Move:
+        curved = {
+            i: a + jnp.where(is_trusted, rate * correction[i], 0) for i, a in direction.items()
+        }
+        return context.move(curved, {}, dot(curved, curved), rate, momentum)[0]
 
     def halved(state: tuple[Array, Array]) -> tuple[Array, Array]:
         rate = longest / 2 ** state[0]
-        moved = context.move(direction, {}, size, rate, momentum)[0].params
-        fall = (loss - batch.loss(moved).astype(loss.dtype)).astype(damping.dtype)
+        fall = (loss - batch.loss(move(rate).params).astype(loss.dtype)).astype(damping.dtype)
         predicted = -rate * (slope + rate * curvature / 2)
         return state[0] + 1, jnp.where(jnp.isfinite(fall), ratio(fall, predicted), 0)
 
@@ -57,4 +69,4 @@ def search(context: StepContext, direction: Leaves, damping: Array) -> tuple[Mov
     rate = jnp.where(gain < _LEAST_GAIN, 0, longest / 2 ** (tries - 1))
     by_gain = jnp.where(gain > 0.75, 1 / _FALL, jnp.where(gain < 0.25, _RISE, 1))
     factor = jnp.where(tries > 1, _RISE**tries, by_gain)
-    return context.move(direction, {}, size, rate, momentum)[0], factor
+    return move(rate), factor

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kfac_tags._base import paths
+from kfac_tags._base import complex_leaves, paths
 from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags._base.meshes import without_shardings
 from kfac_tags.estimation.options import LossFunction, Options
@@ -82,6 +82,7 @@ class Model:
         def loss(params: Any, batch: Any) -> Any:
             result = function(params, batch)
             outputs = jax.tree.leaves(result[0] if self._options.has_aux else result)
+            outputs = jax.tree.leaves(complex_leaves.split(outputs))
             real = [a for a in outputs if isinstance(a, jax.Array) and _is_real(a)]
             if not real:
                 raise TypeError(

@@ -9,6 +9,7 @@ from jax import Array
 
 from kfac_tags._base.errors import check_count, here
 from kfac_tags.blocks.layout import Leaves
+from kfac_tags.kernels.reductions import total
 from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.orthogonal import defaults, rounding, starts
 from kfac_tags.optim.orthogonal.roles import Roles
@@ -52,12 +53,16 @@ class Pace(NamedTuple):
         dtype = roles.layout.dtype
         rate = value_at(self.rate, count, dtype)
 
+        def is_pretrained(i: int) -> Any:
+            given = groups.pretrained
+            return known[i].origin == starts.PRETRAINED if given is None else i in given
+
+        heads = [i for i, role in roles.of_leaves.items() if role.name == "head"]
+        is_new_task = total(jnp.logical_not(is_pretrained(i)) for i in heads) > 0
+
         def own_rate(i: int) -> Array:
-            is_pretrained: Any = known[i].origin == starts.PRETRAINED
-            if groups.pretrained is not None:
-                is_pretrained = i in groups.pretrained
-            limit = self._fine_tuning_rate(roles, known, i, count).astype(dtype)
-            limited = jnp.where(is_pretrained, jnp.minimum(rate, limit), rate)
+            limit = self._fine_tuning_rate(roles, known, i, count, is_new_task).astype(dtype)
+            limited = jnp.where(is_pretrained(i), jnp.minimum(rate, limit), rate)
             return limited * groups.multiplier(i, count, dtype)
 
         return {i: own_rate(i) for i in known}
@@ -97,9 +102,13 @@ class Pace(NamedTuple):
         residuals = jax.tree.map(is_taken, layout.named(residuals), old.residuals)
         return steps, new._replace(residuals=residuals)
 
-    def _fine_tuning_rate(self, roles: Roles, known: Starts, leaf: int, count: Array) -> Array:
+    def _fine_tuning_rate(
+        self, roles: Roles, known: Starts, leaf: int, count: Array, is_new_task: Array
+    ) -> Array:
         """The largest rate of a pretrained leaf, at which it moves by a small part of itself."""
-        part = defaults.FINE_TUNING_HIDDEN
+        part: Any = defaults.FINE_TUNING_HIDDEN
+        if leaf in roles.normalised:
+            part = jnp.where(is_new_task, defaults.FINE_TUNING_NORMALISED, part)
         if leaf in roles.adam_sizes:
             usual_step = roles.adam_sizes[leaf] / roles.of_leaves[leaf].usual_rms
             part = defaults.FINE_TUNING_OTHERS / usual_step

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kfac_tags.blocks.factors import Diagonal
 from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.graph_matcher.layers.gains import bias_gain, weight_gain
+from kfac_tags.graph_matcher.layers.gains import bias_gain, is_batch_normalised, weight_gain
 from kfac_tags.graph_matcher.layers.heads import find_heads
 from kfac_tags.graph_matcher.layers.matching import Match
 from kfac_tags.graph_matcher.layers.matrices import Matrix
@@ -50,6 +50,7 @@ class Roles(NamedTuple):
     of_leaves: Mapping[int, Role]  # for every trained leaf
     matrices: tuple[Source, ...]  # all weight matrices, hidden or not, without their biases
     unused: frozenset[int]  # the trained leaves that the traced function does not read
+    normalised: frozenset[int]  # the leaves of the matrices that batch norm follows
 
     @property
     def hidden(self) -> Layout:
@@ -93,8 +94,15 @@ def assign_roles(match: Match, layout: Layout) -> Roles:
     rest = {i: size for i, size in sizes.items() if covered[i] < math.prod(layout.shapes[i])}
     hidden = dataclasses.replace(layout, blocks=tuple(block_sizes), diagonals=tuple(rest))
     weights = tuple(matrix.uses[0].source for matrix in match.matrices)
+    normalised = frozenset(
+        leaf
+        for matrix in match.matrices
+        if all(is_batch_normalised(use, match.facts) for use in matrix.uses)
+        for leaf in matrix.source.leaves
+    )
     constant = types.MappingProxyType
-    return Roles(hidden, constant(block_sizes), constant(rest), constant(roles), weights, unused)
+    tables = constant(block_sizes), constant(rest), constant(roles)
+    return Roles(hidden, *tables, weights, unused, normalised)
 
 
 def _roles_in(matrix: Matrix, name: str, size: float, match: Match) -> dict[int, Role]:

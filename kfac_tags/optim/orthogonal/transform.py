@@ -115,7 +115,7 @@ def orthogonal(
     controls, chosen = Controls(no_decay, rate_multipliers, pretrained), Options.of(options)
     model = Model(function, params, args, Orthogonal.of(recipe, {}), chosen)
     made = _Transformation(model, (recipe, pace, controls.groups(model.params)), chosen.axis_name)
-    return optax.GradientTransformation(made.init, made.update)
+    return optax.GradientTransformation(*subtrees.on_real_parts(made.init, made.update))
 
 
 class _Transformation:

@@ -116,6 +116,11 @@ class Spring(Rule[SpringState]):
         damping: Damping,
         due: RefreshDue,
     ) -> tuple[Leaves, SpringState]:
+        return self._solved(state, observed, gradient, damping.value)[:2]
+
+    def _solved(
+        self, state: SpringState, observed: Observation, gradient: Leaves, ridge: Array
+    ) -> tuple[Leaves, SpringState, System]:
         batch = observed.batch
         batch = batch if batch.kept else batch.keeping(with_effects=False)
         if not batch.has_equal_parts:
@@ -124,8 +129,8 @@ class Spring(Rule[SpringState]):
                 "equally large. Pass a `micro_batch_size` that divides each device's batch."
             )
         layout, is_own = batch.analysis.layout, observed.evaluation.loss is not None
-        momentum, ridge = value_at(self.momentum, state.steps, layout.dtype), damping.value
-        system, last = System(batch), layout.numbered(state.direction)
+        momentum = value_at(self.momentum, state.steps, layout.dtype)
+        system, last = System(batch, ridge), layout.numbered(state.direction)
         if is_own and _can_read_derivatives(batch.analysis):
             derivatives, rest = system.derivatives()
             scale = reciprocal(ridge)
@@ -133,11 +138,11 @@ class Spring(Rule[SpringState]):
             self._check_damped(batch.analysis)
             derivatives, rest, scale = jnp.zeros_like(ridge), gradient, 1 / ridge
         start = {i: momentum * last[i] + scale * rest[i].astype(layout.dtype) for i in last}
-        direction = system.solve(derivatives, start, ridge)
+        direction = system.solve(derivatives, start)
 
         healthy = observed.healthy & jnp.isfinite(dot(direction, direction))
         kept = {i: jnp.where(healthy, a, last[i]) for i, a in direction.items()}
-        return direction, SpringState(state.steps + healthy, state.sums, layout.named(kept))
+        return direction, SpringState(state.steps + healthy, state.sums, layout.named(kept)), system
 
     def step(
         self, batch: SplitBatch, groups: Groups, settings: Settings, old: OptimizerState
@@ -151,12 +156,15 @@ class Spring(Rule[SpringState]):
             damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
 
         gradient = batch.like_parameters(observed.evaluation.gradient)
-        solved, kept = self.update(state, observed, gradient, Damping(damping, {}), RefreshDue())
+        solved, kept, system = self._solved(state, observed, gradient, damping)
         solved = batch.like_parameters(solved)
         direction = {i: -context.multiplier(i) * a for i, a in solved.items()}
 
         if settings.tunes:
-            move, factor = safeguard.search(context, direction, damping)
+            correction = {
+                i: context.multiplier(i) * a for i, a in system.correction(direction).items()
+            }
+            move, factor = safeguard.search(context, direction, correction, damping)
             tuned = tuned._replace(damping=factor * tuned.damping)
         else:
             rate, momentum = context.value("rate"), context.value("momentum")

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from kfac_tags._base import complex_leaves
 from kfac_tags._base.devices import AxisName
 from kfac_tags._base.errors import check_loss, describe
 from kfac_tags._base.meshes import without_shardings
@@ -34,7 +35,8 @@ class _Call:
 
 
 def unpack(tree: Any) -> Any:
-    """`tree` with the leaves back in it that `Arguments.pack` took out."""
+    """`tree` with the leaves back in it that `Arguments.pack` took out or split."""
+    tree = complex_leaves.join(tree)
     leaves, structure = jax.tree.flatten(tree, lambda a: isinstance(a, _Static))
     if not any(isinstance(a, _Static) for a in leaves):
         return tree
@@ -80,6 +82,7 @@ class Arguments:
         """The parameters and the batch for `function(params, *args, **kwargs)`."""
         if not args and list(kwargs) == ["batch"]:
             args, kwargs = (kwargs["batch"],), {}
+        params = complex_leaves.split(params)
         both = params, (args[0] if len(args) == 1 and not kwargs else _Call(args, kwargs))
         leaves, tree = jax.tree.flatten(both)
         if all(hasattr(leaf, "shape") for leaf in leaves):
@@ -156,7 +159,7 @@ def _is_equinox(node: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class Unpacking:
     """A loss of several arguments as `loss(params, batch)`, where a batch is a tuple of them."""
 
     __wrapped__: Callable[..., Any]
@@ -174,9 +177,9 @@ class Spread:
 
 
 def of_one_batch(loss: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """`loss` itself if it can be called with one batch, and else a `Spread` of it."""
+    """`loss` itself if it can be called with one batch, and else an `Unpacking` of it."""
     needed = _needed_arguments(loss)
-    return Spread(loss, needed) if needed is not None and needed > 1 else loss
+    return Unpacking(loss, needed) if needed is not None and needed > 1 else loss
 
 
 def _needed_arguments(function: Any) -> int | None:

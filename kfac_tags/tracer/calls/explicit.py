@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from kfac_tags._base import devices, meshes, versions
+from kfac_tags._base import complex_leaves, devices, meshes, versions
 from kfac_tags.tracer.graph import subjaxprs
 from kfac_tags.tracer.tracing import PerShape
 
@@ -25,7 +25,10 @@ _SHARDINGS = ("out_sharding", "sharding")
 
 
 class ShardedLoss:
-    """`loss(params, batch)`, which also takes arrays that have lost their explicit shardings."""
+    """`loss(params, batch)`, which also takes arrays that have lost their explicit shardings.
+
+    Complex parameters come as their `Parts`.
+    """
 
     def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
         self.__wrapped__ = loss
@@ -41,12 +44,13 @@ class ShardedLoss:
     def __call__(self, params: Any, batch: Any) -> Any:
         leaves, tree = jax.tree.flatten((params, batch))
         if tree not in self._given or not self._needs_types(params, batch):
-            return self.__wrapped__(params, batch)
+            return self._joined(params, batch)
         mesh, specs = self._given[tree]
         types = [_typed(jax.typeof(a), mesh, spec) for a, spec in zip(leaves, specs)]
-        return _retraced(
-            lambda *a: self.__wrapped__(*jax.tree.unflatten(tree, a)), mesh, types, leaves
-        )
+        return _retraced(lambda *a: self._joined(*jax.tree.unflatten(tree, a)), mesh, types, leaves)
+
+    def _joined(self, params: Any, batch: Any) -> Any:
+        return self.__wrapped__(complex_leaves.join(params), batch)
 
     def _fails_without_types(self, params: Any, batch: Any) -> bool:
         mesh = self._given[jax.tree.structure((params, batch))][0]
@@ -54,7 +58,7 @@ class ShardedLoss:
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         try:
             with jax.sharding.use_abstract_mesh(automatic):
-                jax.eval_shape(lambda args: self.__wrapped__(*args), shapes)
+                jax.eval_shape(lambda args: self._joined(*args), shapes)
         except Exception:  # A fault that is not about shardings is raised by the next attempt.
             return True
         return False

@@ -1,8 +1,7 @@
-"""A model's linearised outputs under a block-diagonal covariance, without the Jacobian."""
+"""A model's linearised outputs under a posterior's covariance, without the Jacobian."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,18 +11,14 @@ from jax import Array, lax
 
 from kfac_tags._base import devices, meshes, paths
 from kfac_tags._base.errors import describe, here
-from kfac_tags.blocks.layout import Leaves
-from kfac_tags.curvature.block_operators import BlockOperator
+from kfac_tags.curvature.bayes.spreads import Spread, passes_at_once
 from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.per_example.squares import Parts, Squares
 from kfac_tags.estimation.splitting.splitter import Plan
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.tags.losses import squared_error
 
-_ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken at once
 MAX_COVARIANCE_BYTES = 2**31
 
 
@@ -47,48 +42,18 @@ class Centred:
         return logits - jnp.mean(logits, self.axes, keepdims=True, where=allowed)
 
 
-class Spread(NamedTuple):
-    """A normal distribution of mean zero over the trained leaves."""
-
-    basis: BlockOperator
-    variances: Parts  # along the eigenvectors of `basis`
-
-    def draw(self, key: Array) -> Leaves:
-        roots = jax.tree.map(jnp.sqrt, self.variances)
-        return self.basis.with_values(roots, self.basis.noise(key))
-
-
 def _outputs(forward: Forward) -> Array:
     return forward.value_and_grad()[1]
 
 
 def variances(forward: Forward, spread: Spread, _: None) -> Predictive:
     """The outputs, and `J Σ Jᵀ` for each."""
-    layout = spread.basis.layout
-    squares = Squares(forward, layout, spread.basis.spectrum().bases, spread.variances)
-    mean, (subaxis,) = _outputs(forward), forward.analysis.batch_axes.examples.of_loss
-    outer, count, stride = (n for n, _ in probes.example_parts(mean.shape, subaxis))
-
-    # One backward pass serves the same output of all examples.
-    def variance(output: Array) -> Array:
-        one = jax.nn.one_hot(output, outer * stride, dtype=layout.dtype).reshape(outer, 1, stride)
-        cotangent = jnp.broadcast_to(one, (outer, count, stride)).reshape(mean.shape)
-        return jnp.asarray(sum(squares([(cotangent,)]).values()))
-
-    at_once = _at_once(forward, 0) if squares.is_light else 1
-    found = map_model(variance, jnp.arange(outer * stride), at_once)
-    return Predictive(mean, found.reshape(outer, stride, count).mT.reshape(mean.shape))
-
-
-def _at_once(forward: Forward, more: int) -> int:
-    """How many backward passes to take together, if each holds `more` than its cotangents."""
-    each = more + sum(math.prod(use.y.stacked_shape) for use in forward.analysis.match.uses)
-    return min(max(_ELEMENTS // max(each, 1), 1), 64)
+    return Predictive(_outputs(forward), spread.of_outputs(forward))
 
 
 def covariance(forward: Forward, spread: Spread, _: None) -> Array:
     """`J Σ Jᵀ`, by a backward and a forward pass for each output."""
-    mean, layout = _outputs(forward), spread.basis.layout
+    mean, layout = _outputs(forward), spread.layout
     if (needed := mean.size**2 * layout.dtype.itemsize) > MAX_COVARIANCE_BYTES:
         raise ValueError(
             f"The covariance ({here()}) of {mean.size:,} outputs needs {needed / 2**30:,.1f} GiB, "
@@ -98,10 +63,10 @@ def covariance(forward: Forward, spread: Spread, _: None) -> Array:
 
     def column(output: Array) -> Array:
         one = jax.nn.one_hot(output, mean.size, dtype=layout.dtype).reshape(mean.shape)
-        direction = spread.basis.with_values(spread.variances, forward.pull([(one,)])[0])
+        direction = spread.times(forward.pull([(one,)])[0])
         return forward.push(direction, exactly=True)[0][0].ravel()
 
-    found = map_model(column, jnp.arange(mean.size), _at_once(forward, layout.size))
+    found = map_model(column, jnp.arange(mean.size), passes_at_once(forward, layout.size))
     return ((found + found.T) / 2).reshape(mean.shape * 2)
 
 
@@ -161,7 +126,7 @@ def evaluate(
             )
         return squared_error(out, 0.0).sum(), out
 
-    frozen = paths.others(spread.basis.layout.trained, params)
+    frozen = paths.others(spread.layout.trained, params)
     options = Options(has_aux=True, frozen=frozen, micro_batch_size=cutting.size)
     analyser = Analyser(loss, options, needs_blocks=False)
     analyser.expect(params, x)

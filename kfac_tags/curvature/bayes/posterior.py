@@ -10,22 +10,22 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from kfac_tags._base import meshes
-from kfac_tags._base.errors import check_count, check_key, check_number, here
+from kfac_tags._base.errors import FallbackWarning, check_count, check_key, check_number, here, warn
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import check_format
-from kfac_tags.curvature import predictive
-from kfac_tags.curvature.block_operators import BlockOperator
-from kfac_tags.curvature.predictive import Centred, Predictive, Spread
-from kfac_tags.estimation.per_example.squares import coordinates
+from kfac_tags.curvature.bayes import evidence, predictive
+from kfac_tags.curvature.bayes.predictive import Centred, Predictive
+from kfac_tags.curvature.bayes.spreads import Curvature, Spread, quadratic_form, spread_of
+from kfac_tags.curvature.operators import check_like
+from kfac_tags.kernels.products import widened
 from kfac_tags.tags.penalties import as_penalty
 from kfac_tags.tracer.calls.programs import Programs
 
-_PRIOR_RANGE = (1e-8, 1e12)
 _DATA = ("mean", "curvature", "count", "total", "priors", "variance")
-_META = ("likelihood", "class_axes", "micro_batch_size")
+_META = ("likelihood", "class_axes", "micro_batch_size", "method", "rank")
 Model = Callable[[Any, Any], Array]  # of the parameters and the inputs
 
 
@@ -37,20 +37,26 @@ class Posterior:
 
     Attributes:
         mean: the trained parameters.
+        method: how its curvature is kept: "dense", "low_rank", "kfac" or "ekfac".
+        rank: the number of eigenpairs under "low_rank", and else None.
     """
 
     mean: Any
-    curvature: BlockOperator  # of the mean of the loss values
+    curvature: Curvature  # of the mean of the loss values
     count: Array  # the loss values, each of which is one observation
     total: Array  # their sum
     priors: dict[str, Array]
     variance: Array  # of the observations; ½ leaves a loss that is a log-likelihood as it is
     likelihood: str
     class_axes: tuple[int, ...] | None  # of a softmax; None if the losses disagree
-    micro_batch_size: int | None = None  # of the fit
+    micro_batch_size: int | None  # of the fit
+    method: str
+    rank: int | None
 
     def __repr__(self) -> str:
-        return f"<Laplace posterior: {len(self.priors)} layers, {self.likelihood} likelihood>"
+        method = self.method + (f" of rank {self.rank}" if self.rank else "")
+        layers = f"{len(self.priors)} layers"
+        return f"<Laplace posterior: {method}, {layers}, {self.likelihood} likelihood>"
 
     @property
     def prior_precision(self) -> dict[str, Array]:
@@ -100,15 +106,14 @@ class Posterior:
             "new fit. Pass it to `laplace`. `replace` takes only a multiple of that, outside `jit`."
         )
 
-    def _eigenvalues(self) -> dict[str, Array]:
-        """Those of the curvature of all observations' negative log-likelihood."""
-        scale = self.count / (2 * self.variance)
-        return {name: scale * a for name, a in self.curvature.eigenvalues().items()}
+    @meshes.compiled
+    def _trained(self) -> Array:
+        return meshes.gathered(self.curvature.layout.ravel(jax.tree.leaves(self.mean)))
 
-    def _norms(self) -> dict[str, Array]:
-        """The squared length of each layer's parameters."""
-        arrays = self.curvature.layout.parts(jax.tree.leaves(self.mean))
-        return {name: (a**2).sum() for name, a in arrays.items()}
+    def _fit(self) -> evidence.Fit:
+        """What the evidence depends on, if the trained parameters are taken for the mode."""
+        numbers = self.count, self.total, self._trained(), self.priors, self.variance
+        return evidence.Fit(self.curvature, *numbers)
 
     def log_marginal_likelihood(self) -> Array:
         """`log p(data | θ) + log p(θ) - ½ log det(precision / 2π)`, at the trained `θ`."""
@@ -117,26 +122,46 @@ class Posterior:
 
     @meshes.compiled
     def _log_marginal_likelihood(self) -> Array:
-        result, norms = -self.total / (2 * self.variance), self._norms()
+        fit = self._fit()
+        result = -self.total / (2 * self.variance) - evidence.log_determinant(fit) / 2
         if self.likelihood == "normal":
             result -= self.count / 2 * jnp.log(2 * math.pi * self.variance)
-        for name, values in self._eigenvalues().items():
-            prior = self.priors[name]
-            result -= (prior * norms[name] + jnp.log1p(values / prior).sum()) / 2
-        return result
+        return result - sum(self.priors[name] * a for name, a in fit.norms().items()) / 2
 
-    def tune(self, *, per_layer: bool = False, noise: bool = True) -> "Posterior":
-        """The posterior whose prior precision and noise maximise the marginal likelihood.
+    def tune(
+        self, *, per_layer: bool = False, noise: bool = True, refit: bool = True
+    ) -> "Posterior":
+        """The posterior whose prior precision and noise maximise the evidence.
 
-        The parameters stay as they are. `noise=False` keeps the noise too.
+        The evidence is that of the linearised model, at its mode under the prior, and the result
+        has the curvature there. Its `mean` stays the trained parameters.
+
+        Args:
+            per_layer: whether each layer gets a prior precision of its own.
+            noise: whether the noise is tuned too.
+            refit: whether to search for that mode, which reads the batches some hundred times.
+                Otherwise it maximises `log_marginal_likelihood`, which is right only for
+                parameters that were trained to convergence under the tuned prior.
         """
         check_format(self.curvature.format)
-        priors, variance = _tune(self, per_layer, noise and self.likelihood == "normal")
+        fit, noise = self._fit(), noise and self.likelihood == "normal"
+        search = self.__dict__.get("_search")
+        if refit and search is not None and not isinstance(fit.mode, jax.core.Tracer):
+            fit = search(fit, per_layer, noise)
+            return self._changed(curvature=fit.curvature, priors=fit.priors, variance=fit.variance)
+        if refit:
+            warn(
+                FallbackWarning(
+                    "A posterior that was restored, or that is traced, cannot read its batches. So "
+                    "`tune` takes the trained parameters for the mode, which often gives too wide "
+                    "a posterior. Tune the result of `laplace` itself, or pass refit=False."
+                )
+            )
+        priors, variance, _ = evidence.best_settings(fit, per_layer, noise)
         return self._changed(priors=priors, variance=variance)
 
     def _spread(self) -> Spread:
-        variances = {name: 1 / (a + self.priors[name]) for name, a in self._eigenvalues().items()}
-        return Spread(self.curvature, variances)
+        return spread_of(self.curvature, self.count / (2 * self.variance), self.priors)
 
     def log_density(self, params: Any) -> Array:
         """`log p(params | data)`, over the leaves in the posterior. It can be differentiated.
@@ -144,30 +169,30 @@ class Posterior:
         Its negative is the penalty that makes this posterior the prior of the next task.
         """
         check_format(self.curvature.format)
-        self.curvature.check_shapes(params)
+        check_like(params, self.mean)
         return self._log_density(params)
 
     @meshes.compiled
     def _log_density(self, params: Any) -> Array:
-        layout, bases = self.curvature.layout, self.curvature.spectrum().bases
+        layout, fit = self.curvature.layout, self._fit()
         pairs = dict(enumerate(zip(jax.tree.leaves(params), jax.tree.leaves(self.mean))))
         moves = {
             i: jnp.subtract(*(jnp.asarray(a, layout.dtype) for a in pairs[i]))
             for i in layout.trained
         }
-        plain, rotated = layout.parts(moves), coordinates(layout, bases, moves)
-        counts = layout.parts({i: jnp.ones_like(a) for i, a in moves.items()})
-        result = jnp.zeros((), layout.dtype)
+        result = evidence.log_determinant(fit) - fit.scale * quadratic_form(self.curvature, moves)
         # The holes of a block have no curvature, and are no parameters.
-        for name, values in self._eigenvalues().items():
+        counts = layout.parts({i: jnp.ones_like(a) for i, a in moves.items()})
+        for name, move in layout.parts(moves).items():
             prior = self.priors[name]
-            result += counts[name].sum() * jnp.log(prior / (2 * math.pi))
-            result += (jnp.log1p(values / prior) - values * rotated[name] ** 2).sum()
-            result -= prior * (plain[name] ** 2).sum()
+            result += counts[name].sum() * jnp.log(prior / (2 * math.pi)) - prior * (move**2).sum()
         return as_penalty(result / 2)
 
     def sample(self, key: chex.PRNGKey) -> Any:
-        """Parameters drawn from the posterior. Leaves outside it keep their values."""
+        """Parameters drawn from the posterior. Leaves outside it keep their values.
+
+        The others have at least 32 bits, since bfloat16 would round most of a draw away.
+        """
         check_format(self.curvature.format)
         (leaves, tree), drawn = jax.tree.flatten(self.mean), self._sample(key)
         return jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
@@ -175,7 +200,7 @@ class Posterior:
     @meshes.compiled
     def _sample(self, key: Array) -> dict[int, Array]:
         leaves, moves = jax.tree.leaves(self.mean), meshes.gathered(self._spread().draw(key))
-        return {i: (leaves[i] + a).astype(leaves[i].dtype) for i, a in moves.items()}
+        return {i: (leaves[i] + a).astype(widened(leaves[i]).dtype) for i, a in moves.items()}
 
     def _of_outputs(
         self, statistic: Any, model: Model, x: Any, size: int | None, keys: Array | None
@@ -199,9 +224,15 @@ class Posterior:
         return Programs()
 
     def _changed(self, **changes: Any) -> "Posterior":
-        """A posterior with other fields, which need not compile its predictions again."""
+        """A posterior with other fields, which keeps the compiled predictions and the batches."""
         changed = dataclasses.replace(self, **changes)
-        changed.__dict__["_programs"] = self._programs
+        changed.__dict__.update(_programs=self._programs, _search=self.__dict__.get("_search"))
+        return changed
+
+    def with_search(self, search: evidence.ModeSearch) -> "Posterior":
+        """The same, with the training data for `tune`. That is no part of the pytree."""
+        changed = self._changed()
+        changed.__dict__["_search"] = search
         return changed
 
     def predict(
@@ -311,32 +342,3 @@ def check_noise(noise: Any, likelihood: str) -> None:
             f"noise={noise!r} ({here()}) has no meaning for this loss. Leave it out, or train "
             "with `squared_error`."
         )
-
-
-@functools.partial(meshes.compiled, static=(1, 2))
-def _tune(posterior: Posterior, per_layer: bool, noise: bool) -> tuple[dict[str, Array], Array]:
-    """MacKay's fixed point. The objective is concave in the logarithms, so it has only one."""
-    names, found = list(posterior.priors), posterior._norms()
-    norms = jnp.stack([found[name] for name in names])
-
-    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        steps, _, priors, variance = state
-        values = dataclasses.replace(posterior, variance=variance)._eigenvalues()
-        # How many parameters of each layer the data determines.
-        known = jnp.stack([(values[n] / (values[n] + p)).sum() for n, p in zip(names, priors)])
-        best = known / norms if per_layer else known.sum() / norms.sum()
-        # Half a step, since a whole one may swing back and forth.
-        new = jnp.clip(jnp.sqrt(priors * jnp.where(jnp.isnan(best), priors, best)), *_PRIOR_RANGE)
-        spread = (posterior.total + known.sum() * variance) / posterior.count if noise else variance
-        spread = jnp.maximum(spread, jnp.finfo(spread.dtype).tiny ** 0.5)
-        change = jnp.abs(jnp.log(jnp.append(new / priors, spread / variance))).max()
-        return steps + 1, change, new, spread
-
-    priors = jnp.stack([posterior.priors[name] for name in names])
-    priors = priors if per_layer else jnp.full_like(priors, priors.mean())
-    settled = 100 * jnp.finfo(priors.dtype).eps
-    start = (0, jnp.ones_like(posterior.variance), priors, posterior.variance)
-    *_, priors, variance = lax.while_loop(
-        lambda s: (s[0] < 2000) & (s[1] > settled), improve, start
-    )
-    return dict(zip(names, priors)), variance

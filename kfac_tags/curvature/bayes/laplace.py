@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,10 +15,17 @@ from kfac_tags._base import paths
 from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
+from kfac_tags.curvature.bayes.evidence import ModeSearch
+from kfac_tags.curvature.bayes.linearised import Linearised
+from kfac_tags.curvature.bayes.methods import check_method, most_exact
+from kfac_tags.curvature.bayes.posterior import (
+    NoisesPosterior,
+    Posterior,
+    check_noise,
+    check_positive,
+)
 from kfac_tags.curvature.fitting import Fitting, open_stream, within
 from kfac_tags.curvature.observations import Observations
-from kfac_tags.curvature.posterior import NoisesPosterior, Posterior, check_noise, check_positive
 from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Options, Purpose
@@ -57,7 +65,8 @@ def laplace(
     prior_precision: Any = 1.0,
     noise: Any = None,
     subset: paths.Paths | None = None,
-    method: str = "kfac",
+    method: str | None = None,
+    rank: int | None = None,
     mode: str | None = None,
     key: Array | None = None,
     progress: bool = False,
@@ -78,8 +87,11 @@ def laplace(
         noise: the observations' standard deviation under `squared_error`; 1 by default. An array
             gives each output its own, along the last axes of the squared errors.
         subset: the paths of the parameters that are uncertain; all by default.
-        method: "kfac" or "ekfac".
-        mode: by default "exact" if that takes at most 32 backward passes, and else "sampled".
+        method: "dense" for the whole Gauss-Newton matrix, "low_rank" for its leading `rank`
+            eigenpairs, or "kfac" or "ekfac" for blocks by layer. By default it is the most exact
+            that fits the budget in docs/curvature.md, and `Posterior.method` says which.
+        mode: of the blocks. By default "exact" if that takes at most 32 backward passes, and
+            else "sampled".
 
     Returns:
         A `Posterior`, which gives samples, predictions and the marginal likelihood.
@@ -107,9 +119,11 @@ def laplace(
     analysis = surveyor.for_batch(params, stream.first)
     likelihood = _likelihood(analysis)
     check_likelihood(analysis)
+    check_method(method, rank, mode, analysis.layout)
+    stream.reads_again = True
     if mode is None and probes.count_passes(analysis, method == "ekfac") > MOST_EXACT_PASSES:
         trial = dataclasses.replace(trial, mode="sampled")
-    analyser = Analyser(loss, trial, purpose=Purpose.LIKELIHOOD)
+    analyser = Analyser(loss, trial, method not in ("dense", "low_rank"), Purpose.LIKELIHOOD)
     if noise is not None:
         check_noise(noise, likelihood)
     noises = jnp.asarray(noise, analysis.layout.dtype) if np.size(noise) > 1 else None
@@ -119,24 +133,32 @@ def laplace(
         found, (each, _) = fitting.tally(observations)
         scales = each * reciprocal(found.weights * each.sum())
         observations = observations._replace(scales=scales)
-    operator, _, tally, counts = fitting(method, observations)
+    first = fitting("ekfac" if method == "ekfac" else "kfac", observations)
+    tally, counts = first.tally, first.counts
     assert tally is not None and counts is not None
-    # The curvature is to be that of the mean of the observations.
-    count, scale = counts.observations.sum(), reciprocal(tally.weights.sum())
-    bases, values = operator.spectrum()
-    spectrum = Spectrum(bases, {name: scale * a for name, a in values.items()})
-    total, logs = count * scale * tally.total, counts.logs
+    model = Linearised(fitting, observations, first, jax.random.key(0) if key is None else key)
+    count, is_normal = counts.observations.sum(), likelihood == "normal"
+    if method is None:
+        method, rank, curvature = most_exact(model, analysis, count, is_normal)
+    else:
+        curvature = model.curvature(method, rank)
+
+    total, logs = count * reciprocal(tally.weights.sum()) * tally.total, counts.logs
     make: Any = Posterior
     if noises is not None:
         make, noise = functools.partial(NoisesPosterior, noises=noises, log_noises=logs), None
-    return make(
+    posterior = make(
         params,
-        EigenOperator(operator.layout, operator.format, spectrum),
+        curvature,
         count,
         total,
-        dict.fromkeys(spectrum.values, one),
-        one if likelihood == "normal" else one / 2,
+        dict.fromkeys(analysis.layout.weights, one),
+        one if is_normal else one / 2,
         likelihood,
         _class_axes(analysis),
         trial.micro_batch_size,
-    ).replace(prior_precision=prior_precision, noise=noise)
+        method,
+        rank,
+    )
+    posterior = posterior.with_search(ModeSearch(model, method, rank, is_normal))
+    return posterior.replace(prior_precision=prior_precision, noise=noise)

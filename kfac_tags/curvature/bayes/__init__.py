@@ -1,0 +1,1 @@
+"""The Laplace posterior: its curvature, its evidence and its predictions."""

@@ -1,0 +1,106 @@
+"""The loss of the linearised model on the training data, with its gradient and its curvature.
+
+A `shift` moves the parameters of that model away from the trained ones. Vectors are flat, and hold
+only the trained leaves.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base import meshes
+from kfac_tags._base.numerics import reciprocal
+from kfac_tags.blocks.layout import Layout
+from kfac_tags.curvature import krylov
+from kfac_tags.curvature.bayes.spreads import Curvature, Eigenpairs
+from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
+from kfac_tags.curvature.fitting import Fitted, Fitting
+from kfac_tags.curvature.joining import Weighted
+from kfac_tags.curvature.observations import Observations
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward, coloured, weighted, whitened
+from kfac_tags.kernels.mapping import map_model
+
+_ELEMENTS = 2**24  # of the activations' tangents, for the vectors that are taken at once
+
+
+class Linearised:
+    """Each call reads all batches. Results are those of the mean of the observations.
+
+    Args:
+        first: the K-FAC or EK-FAC matrix at the trained parameters.
+    """
+
+    def __init__(
+        self, fitting: Fitting, observations: Observations, first: Fitted, key: Array
+    ) -> None:
+        assert first.tally is not None
+        self._fitting, self._observations, self._first, self._key = (
+            fitting,
+            observations,
+            first,
+            key,
+        )
+        self.layout, self._scale = first.operator.layout, reciprocal(first.tally.weights.sum())
+        self._unravel = meshes.compiled(self.layout.unravel)
+
+    def _at(self, shift: Array | None) -> Observations:
+        return self._observations._replace(shift=None if shift is None else self._unravel(shift))
+
+    def value_and_gradient(self, shift: Array) -> tuple[Array, Array]:
+        """The mean loss value, and its gradient."""
+        gradient, tally = _scaled(
+            self._fitting.add_up(_gradient, None, self._at(shift)), self._scale
+        )
+        return tally.total, gradient
+
+    def products(self, shift: Array | None) -> Callable[[Array], Array]:
+        """Multiplies the rows of an array by the Gauss-Newton matrix."""
+        add_up = functools.partial(self._fitting.add_up, _products, observations=self._at(shift))
+        return lambda rows: _scaled(add_up(rows), self._scale)[0]
+
+    def curvature(self, method: str, rank: int | None, shift: Array | None = None) -> Curvature:
+        """The Gauss-Newton matrix in the form of a `method`."""
+        version, layout = self._first.operator.format, self.layout
+        if method in ("kfac", "ekfac"):
+            fitted = self._first if shift is None else self._fitting(method, self._at(shift))
+            bases, values = fitted.operator.spectrum()
+            spectrum = Spectrum(bases, {name: self._scale * a for name, a in values.items()})
+            return EigenOperator(layout, version, spectrum)
+        first, key = jax.random.split(self._key)
+        start = jax.random.normal(first, (rank or layout.size, layout.size), layout.dtype)
+        found, vectors = krylov.top_eigenpairs(self.products(shift), start, key, None, 100)
+        return Eigenpairs(layout, version, jnp.maximum(found, 0), vectors)
+
+
+@meshes.compiled
+def _scaled(found: Weighted, scale: Array) -> Any:
+    return meshes.gathered(jax.tree.map(lambda a: scale * a, found.mean()))
+
+
+def _gradient(forward: Forward, _: Array, __: None) -> tuple[Array, None]:
+    pairs = zip(forward.losses, probes.gradients(forward))
+    gradient = forward.pull([weighted(loss, weighted(loss, own)) for loss, own in pairs])[0]
+    return forward.analysis.layout.ravel(gradient), None
+
+
+def _products(forward: Forward, _: Array, rows: Array) -> tuple[Array, None]:
+    analysis = forward.analysis
+    layout: Layout = analysis.layout
+
+    def product(row: Array) -> Array:
+        pairs = zip(forward.losses, forward.push(layout.unravel(row), exactly=True))
+        return layout.ravel(forward.pull([coloured(f, whitened(f, a)) for f, a in pairs])[0])
+
+    each = sum(math.prod(var.stacked_shape) for node in analysis.path for var in node.outputs)
+    most = min(max(_ELEMENTS // (each + layout.size), 1), len(rows))
+    # Equal chunks compile once.
+    count = -(-len(rows) // most)
+    size = -(-len(rows) // count)
+    padded = jnp.pad(rows, [(0, count * size - len(rows)), (0, 0)])
+    return map_model(product, padded, size)[: len(rows)], None

@@ -1,0 +1,220 @@
+"""A posterior's covariance `(scale · curvature + priors)⁻¹`, for each form of the curvature."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags._base import meshes
+from kfac_tags._base.numerics import per_group
+from kfac_tags.blocks.formats import if_known
+from kfac_tags.blocks.layout import Layout, Leaves
+from kfac_tags.curvature.block_operators import BlockOperator
+from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
+from kfac_tags.kernels.mapping import map_model
+from kfac_tags.kernels.products import matmul
+from kfac_tags.kernels.reductions import total
+
+_ELEMENTS = 2**22  # of the layers' cotangents, for the outputs that are taken at once
+# For each layer, the eigenvalues of the data's precision, and the share of each that lies in it.
+Spectra = dict[str, tuple[Array, Any]]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["format", "values", "vectors"],
+    meta_fields=["layout"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Eigenpairs:
+    """All or the leading eigenpairs of a matrix over the trained leaves."""
+
+    layout: Layout
+    format: Array
+    values: Array  # [rank]
+    vectors: Array  # [rank, trained parameter]
+
+
+Curvature = BlockOperator | Eigenpairs
+
+
+class BlockSpread(NamedTuple):
+    """The covariance under a block-diagonal curvature."""
+
+    basis: BlockOperator
+    values: Parts  # of the data's precision, along the eigenvectors of `basis`
+    variances: Parts
+
+    @property
+    def layout(self) -> Layout:
+        return self.basis.layout
+
+    def draw(self, key: Array) -> Leaves:
+        """A draw of mean zero."""
+        return self.basis.with_values(jax.tree.map(jnp.sqrt, self.variances), self.basis.noise(key))
+
+    def times(self, leaves: Leaves) -> Leaves:
+        """The product with the covariance."""
+        return self.basis.with_values(self.variances, leaves)
+
+    def of_outputs(self, forward: Forward) -> Array:
+        """The variance of each input of the only loss."""
+        return _block_variances(forward, self.layout, self.basis.spectrum().bases, self.variances)
+
+    def spectra(self, priors: Parts) -> Spectra:
+        """What the evidence needs of the curvature."""
+        return {name: (a, 1.0) for name, a in self.values.items()}
+
+
+class RankSpread(NamedTuple):
+    """The covariance under `Eigenpairs`, in coordinates that the prior has whitened."""
+
+    whitened: Eigenpairs  # of the data's precision
+    priors: Parts
+
+    @property
+    def layout(self) -> Layout:
+        return self.whitened.layout
+
+    @property
+    def _is_dense(self) -> bool:
+        return len(self.whitened.values) == self.layout.size
+
+    def _power(self, vector: Array, power: float) -> Array:
+        """The product with a power of the whitened precision, which is 1 beside the eigenpairs."""
+        values, vectors = self.whitened.values, self.whitened.vectors
+        along = matmul(vectors, vector)
+        beside = 0 if self._is_dense else vector - matmul(along, vectors)
+        return matmul((1 + values) ** power * along, vectors) + beside
+
+    def draw(self, key: Array) -> Leaves:
+        """A draw of mean zero."""
+        deviations = by_element(self.layout, self.priors) ** -0.5
+        noise = jax.random.normal(key, deviations.shape, deviations.dtype)
+        return self.layout.unravel(deviations * self._power(noise, -0.5))
+
+    def times(self, leaves: Leaves) -> Leaves:
+        """The product with the covariance."""
+        deviations = by_element(self.layout, self.priors) ** -0.5
+        whitened = deviations * self.layout.ravel(leaves)
+        return self.layout.unravel(deviations * self._power(whitened, -1))
+
+    def of_outputs(self, forward: Forward) -> Array:
+        """The variance of each input of the only loss, from a forward pass for each eigenpair."""
+        layout, values = self.layout, self.whitened.values
+        deviations = by_element(layout, self.priors) ** -0.5
+
+        def square(vector: Array) -> Array:
+            return forward.push(layout.unravel(deviations * vector), exactly=True)[0][0] ** 2
+
+        def add(sums: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+            weights, vectors = chunk
+            squares = map_model(square, vectors)
+            return sums + jnp.tensordot(weights, squares, (0, 0), precision="highest"), None
+
+        size = min(passes_at_once(forward, layout.size), len(values))
+        chunks = (
+            jnp.pad(a, [(0, -len(a) % size), (0, 0)]).reshape(-1, size, a.shape[1])
+            for a in (
+                jnp.stack([1 / (1 + values), jnp.ones_like(values)], 1),
+                self.whitened.vectors,
+            )
+        )
+        zeros = jnp.stack([jnp.zeros_like(forward.losses[0].inputs[0])] * 2)
+        along, under_prior = lax.scan(add, zeros, (next(chunks), next(chunks)))[0]
+        if self._is_dense:
+            return along
+        return along + jnp.maximum(self._under_prior(forward) - under_prior, 0)
+
+    def _under_prior(self, forward: Forward) -> Array:
+        """The variances without any data."""
+        layout, bases = self.layout, {}
+        shapes = {layout.names[i]: layout.shapes[i] for i in layout.diagonals}
+        for block in layout.blocks:
+            groups, inputs, outputs = shapes[block.name] = block.source.shape
+            bases[block.name] = jnp.ones((groups, inputs)), jnp.ones((groups, outputs))
+        variances = {k: jnp.full(shape, 1 / self.priors[k]) for k, shape in shapes.items()}
+        bases = jax.tree.map(lambda a: a.astype(layout.dtype), bases)
+        return _block_variances(forward, layout, bases, variances)
+
+    def spectra(self, priors: Parts) -> Spectra:
+        """What the evidence needs of the curvature. It is exact at these `priors`."""
+        layout, values = self.layout, self.whitened.values
+
+        def shares(vector: Array) -> Parts:
+            return {k: (a**2).sum() for k, a in layout.parts(layout.unravel(vector)).items()}
+
+        found = jax.vmap(shares)(self.whitened.vectors)
+        return {name: (values * priors[name], a) for name, a in found.items()}
+
+
+Spread = BlockSpread | RankSpread
+
+
+def by_element(layout: Layout, numbers: Parts) -> Array:
+    """A vector that gives each trained element the number of its layer."""
+    leaves = layout.assemble(
+        lambda block: jnp.full(block.source.shape, numbers[block.name]),
+        lambda i: jnp.full(layout.shapes[i], numbers[layout.names[i]]),
+    )
+    return layout.ravel(leaves)
+
+
+def spread_of(curvature: Curvature, scale: Array, priors: Parts) -> Spread:
+    """The covariance `(scale · curvature + priors)⁻¹`."""
+    if isinstance(curvature, Eigenpairs):
+        return _whitened(curvature, scale, priors)
+    values = {name: scale * a for name, a in curvature.eigenvalues().items()}
+    return BlockSpread(curvature, values, {k: 1 / (a + priors[k]) for k, a in values.items()})
+
+
+@meshes.compiled
+def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankSpread:
+    values, every = scale * if_known(pairs.format, pairs.values), jnp.stack(list(priors.values()))
+
+    def of_unequal_priors() -> tuple[Array, Array]:
+        root = per_group(pairs.vectors, jnp.sqrt(values)) * by_element(pairs.layout, priors) ** -0.5
+        _, singular, vectors = jnp.linalg.svd(root, full_matrices=False)
+        return singular**2, vectors
+
+    is_common = (every == every[0]).all()
+    found = lax.cond(is_common, lambda: (values / every.mean(), pairs.vectors), of_unequal_priors)
+    return RankSpread(Eigenpairs(pairs.layout, pairs.format, *found), priors)
+
+
+def quadratic_form(curvature: Curvature, leaves: Leaves) -> Array:
+    """`vᵀ curvature v`, for the vector of the trained `leaves`."""
+    if isinstance(curvature, Eigenpairs):
+        along = matmul(curvature.vectors, curvature.layout.ravel(leaves))
+        return (if_known(curvature.format, curvature.values) * along**2).sum()
+    rotated = coordinates(curvature.layout, curvature.spectrum().bases, leaves)
+    return total((a * rotated[name] ** 2).sum() for name, a in curvature.eigenvalues().items())
+
+
+def passes_at_once(forward: Forward, more: int) -> int:
+    """How many passes to take together, if each holds `more` than its layers' cotangents."""
+    each = more + sum(math.prod(use.y.stacked_shape) for use in forward.analysis.match.uses)
+    return min(max(_ELEMENTS // max(each, 1), 1), 64)
+
+
+def _block_variances(forward: Forward, layout: Layout, bases: Bases, variances: Parts) -> Array:
+    """`J Σ Jᵀ` for each output, where `Σ` has these `variances` along the blocks' `bases`."""
+    squares, shape = Squares(forward, layout, bases, variances), forward.losses[0].inputs[0].shape
+    (subaxis,) = forward.analysis.batch_axes.examples.of_loss
+    outer, count, stride = (n for n, _ in probes.example_parts(shape, subaxis))
+
+    # One backward pass serves the same output of all examples.
+    def variance(output: Array) -> Array:
+        one = jax.nn.one_hot(output, outer * stride, dtype=layout.dtype).reshape(outer, 1, stride)
+        cotangent = jnp.broadcast_to(one, (outer, count, stride)).reshape(shape)
+        return jnp.asarray(sum(squares([(cotangent,)]).values()))
+
+    at_once = passes_at_once(forward, 0) if squares.is_light else 1
+    found = map_model(variance, jnp.arange(outer * stride), at_once)
+    return found.reshape(outer, stride, count).mT.reshape(shape)
