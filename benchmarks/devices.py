@@ -13,8 +13,8 @@ from benchmarks import workloads
 from benchmarks.contestant import SETTINGS
 from benchmarks.large import held_bytes
 from examples import models
+from kfac_tags.graph_matcher.flops import node_flops, running_bodies
 from kfac_tags.tracer.dataflow import Flow
-from kfac_tags.tracer.flops import node_flops, running_bodies
 from kfac_tags.tracer.graph import Graph, Var
 from kfac_tags.tracer.tracing import trace
 

@@ -27,9 +27,9 @@ def in_batches(x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, np.ndarra
     return [(x[i : i + BATCH], y[i : i + BATCH]) for i in range(0, len(x), BATCH)]
 
 
-def train(x: np.ndarray, y: np.ndarray, l2: float, steps: int) -> models.Params:
+def train(x: np.ndarray, y: np.ndarray, l2: float, steps: int, seed: int = 0) -> models.Params:
     """Minimises the loss plus `l2 / 2 * |params|²`. The curvature does not care with what."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     params = {"hidden": models.layer(rng, 784, 100), "head": models.layer(rng, 100, 10)}
     rate = optax.linear_schedule(1e-2, 0, steps)
     tx = optax.chain(optax.add_decayed_weights(l2), optax.adam(rate))
@@ -40,6 +40,6 @@ def train(x: np.ndarray, y: np.ndarray, l2: float, steps: int) -> models.Params:
         return optax.apply_updates(params, updates), state
 
     state = tx.init(params)
-    for _, rows in zip(trange(steps, desc="train"), data.shuffled(len(x), BATCH)):
+    for _, rows in zip(trange(steps, desc="train"), data.shuffled(len(x), BATCH, seed)):
         params, state = step(params, state, (x[rows], y[rows]))
     return params

@@ -1,6 +1,5 @@
 """Molecules by name or from XYZ files. Lengths are in bohr, and energies in hartree."""
 
-import codecs
 import dataclasses
 import itertools
 import math
@@ -74,13 +73,13 @@ def load(system: str, charge: int = 0, spin: int | None = None) -> Molecule:
 
 def read_xyz(path: pathlib.Path) -> list[Atom]:
     """The atom count, a comment line, and then `symbol x y z` in ångström for each atom."""
-    raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = path.read_bytes().decode("utf-8-sig", errors="replace")
     numbered = enumerate(re.split(r"\r*\n|\r", text), 1)
     lines = list(itertools.dropwhile(lambda line: not line[1].strip(), numbered))
     if not lines or not re.fullmatch(r"0*[1-9][0-9]*", lines[0][1].split()[0]):
-        raise ValueError(f"{path} does not start with the number of atoms, as an XYZ file does.")
+        raise ValueError(
+            f"{path} does not start with the number of atoms, as an XYZ file in UTF-8 does."
+        )
     count = int(lines[0][1].split()[0])
     rows = [(number, line.split()) for number, line in lines[2:] if line.strip(" \t\x1a")]
     if len(rows) != count:

@@ -201,7 +201,10 @@ def top_eigenpairs(
 
     zero, empty = jnp.zeros((), int), jnp.zeros((size, n), start.dtype)
     first = _Lanczos(zero, empty[0, 0], zero, empty, empty, start[:, 0], start, image)
-    last = repeat(advance, lambda s: (s.error > goal) & (s.steps < max_steps), first)
+    # The first block misses the eigenvectors whose images are lost beside the largest one's.
+    last = repeat(
+        advance, lambda s: ((s.error > goal) | (s.steps < 2)) & (s.steps < max_steps), first
+    )
     remedy = "Raise `max_steps` or `tolerance`."
     _report("The Lanczos method", remedy, last.error, goal, last.steps)
     return last.values, last.vectors

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 
-from kfac_tags.graph_matcher.facts import LAYOUT, Facts, loss_inputs
+from kfac_tags.graph_matcher.facts import Facts, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.layers import MATCHED, bind_layer
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag
 from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.primitives import LAYOUT
 from kfac_tags.tracer.tracing import PerShape, leaf_range, trace
 
 

@@ -10,18 +10,8 @@ from kfac_tags._base import versions
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow, is_float, links
 from kfac_tags.tracer.graph import CUSTOM_CALLS, TRANSPARENT, Graph, Node, Var, is_loss_tag
+from kfac_tags.tracer.primitives import AFFINE, COPIES, LAYOUT, SLICES
 
-# Each result equals the operand in its place, to rounding.
-COPIES = {
-    *("convert_element_type", "copy", "device_put", "name", "optimization_barrier", "stage"),
-    *("reduce_precision", "sharding_constraint", "reshard", "layout_constraint", "pvary"),
-    "layer_tag",
-}
-RESHAPES = {"reshape", "squeeze", "expand_dims"}
-LAYOUT = COPIES | RESHAPES | {"transpose", "broadcast_in_dim"}
-SLICES = {"slice", "split", "unstack", "rev", "dynamic_slice", "concatenate", "stack", "tile"}
-AFFINE = {"add", "add_any", "sub", "mul", "div", "neg"}
-PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 _UNREPEATABLE = (
     "callback",
     "axis_index",

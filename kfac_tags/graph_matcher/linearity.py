@@ -2,21 +2,19 @@
 
 from collections.abc import Container
 
-from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts, is_inferred, operand_of
+from kfac_tags.graph_matcher.facts import Facts, is_inferred, operand_of
 from kfac_tags.tracer.graph import Node, Var
-
-_PARTS = {"real", "imag", "conj"}
-_LINEAR = LAYOUT | SLICES | _PARTS
-_LINEAR |= {"add", "sub", "neg", "reduce_sum", "gather", "select_n", "loss_tag", "complex"}
-_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
+from kfac_tags.tracer.primitives import COMPLEX_PARTS, INDEXED, LAYOUT, LINEAR, PRODUCTS
 
 
 def is_linear(node: Node, moving: Container[Var]) -> bool:
     """Whether `node` is affine in those of its operands that are `moving`."""
     varying = [var in moving for var in node.inputs]
-    if node.name in _BILINEAR:
+    if node.name in PRODUCTS or node.name == "mul":
         return sum(varying) == 1
-    return node.name in _LINEAR or (node.name == "div" and not varying[1])
+    if node.name == "div":
+        return not varying[1]
+    return node.name in LINEAR or node.name in INDEXED or node.name == "loss_tag"
 
 
 def is_surrogate(tag: Node, scalar: Var, facts: Facts) -> bool:
@@ -30,8 +28,9 @@ def is_surrogate(tag: Node, scalar: Var, facts: Facts) -> bool:
     between = moving & facts.flow.upstream([scalar])
     nodes = (facts.producer[var] for var in between if var in facts.producer)
     after = [node for node in nodes if not moving.isdisjoint(node.inputs)]
-    linear = (is_linear(node, moving) or node.name.startswith("psum") for node in after)
-    return all(linear) if between else scalar not in facts.trained
+    return (
+        all(is_linear(node, moving) for node in after) if between else scalar not in facts.trained
+    )
 
 
 def _unscaled(var: Var, facts: Facts) -> Var:
@@ -40,7 +39,7 @@ def _unscaled(var: Var, facts: Facts) -> Var:
         trained = [operand for operand in node.inputs if operand in facts.trained]
         if node.name in LAYOUT:
             var = operand_of(node, var)
-        elif node.name in _PARTS | {"mul", "div"} and trained and is_linear(node, trained):
+        elif node.name in COMPLEX_PARTS | {"mul", "div"} and trained and is_linear(node, trained):
             var = trained[0]
         else:
             break

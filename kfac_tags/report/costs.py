@@ -11,8 +11,8 @@ from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.graph_matcher.flops import count_flops
 from kfac_tags.tracer.dataflow import Flow
-from kfac_tags.tracer.flops import count_flops
 from kfac_tags.tracer.graph import Var
 from kfac_tags.tracer.tracing import trace
 

@@ -4,9 +4,9 @@ import collections
 from typing import Any
 
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.graph_matcher.facts import LAYOUT
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Node, Var, is_layer_tag
+from kfac_tags.tracer.primitives import LAYOUT
 
 _COLOURS = {"kronecker": "#cfe8cf", "diagonal": "#d6e4f5", "fallback": "#f7c9c0", "loss": "#f5e6b3"}
 

@@ -9,9 +9,9 @@ import collections
 
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.graph import Graph, Var
+from kfac_tags.tracer.primitives import SUMS
 
-_SUMS = {"add", "add_any", "sub"}
-_CHEAP = _SUMS | {
+_CHEAP = SUMS | {
     *("mul", "div", "neg", "max", "min", "select_n", "convert_element_type", "reshape"),
     *("transpose", "copy", "name", "sharding_constraint", "custom_jvp_call"),
 }
@@ -27,6 +27,6 @@ def breaks(graph: Graph) -> set[Var]:
             continue
         (result,) = node.outputs
         terms = [var for var in node.inputs if var.size == result.size > 1 and var.value is None]
-        if is_float(result) and ((node.name in _SUMS and len(terms) == 2) or summed & {*terms}):
+        if is_float(result) and ((node.name in SUMS and len(terms) == 2) or summed & {*terms}):
             (found if readers[result] > 1 else summed).add(result)
     return found

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 from kfac_tags._base import versions
 from kfac_tags.tracer.graph import CUSTOM_CALLS, Graph, Node, Var, holds, is_layer_tag, is_loss_tag
-
-NO_DERIVATIVE = {"stop_gradient", "sign", "floor", "ceil", "round"}
+from kfac_tags.tracer.primitives import NO_DERIVATIVE
 
 
 @functools.cache

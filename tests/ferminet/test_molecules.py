@@ -19,7 +19,6 @@ def load(tmp_path, content, **arguments):
         LIH.replace("\n", "\r\n"),
         LIH.replace("\n", "\r"),
         LIH.encode("utf-8-sig"),
-        LIH.encode("utf-16"),
         LIH.replace("lithium", "Ångström").encode("latin-1"),
         LIH.replace(" ", "\t"),
         LIH.lower(),

@@ -16,7 +16,7 @@ from kfac_tags.curvature.bayes.spreads import Curvature, Eigenpairs
 from kfac_tags.curvature.operators import MAX_BASIS_BYTES, MOST_DECOMPOSED
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.graph_matcher.facts import loss_inputs
-from kfac_tags.tracer.flops import count_flops
+from kfac_tags.graph_matcher.flops import count_flops
 
 # The budget of the default: the numbers that a posterior keeps, its rank, and the work of its fit.
 MOST_ELEMENTS, MOST_RANK, MOST_FLOPS = 2**25, 512, 2e12
@@ -79,7 +79,10 @@ def most_exact(
     while is_normal and rank <= most:
         pairs = model.curvature("low_rank", rank)
         assert isinstance(pairs, Eigenpairs)
-        fall, rounding = pairs.values[-1] / pairs.values[0], 4 * jnp.finfo(jnp.float32).eps
+        fall, rounding = (
+            pairs.values[-1] / pairs.values[0],
+            max(4 * jnp.finfo(layout.dtype).eps, 1e-9),
+        )
         if fall < rounding:
             return "low_rank", rank, pairs
         # Even if the spectrum went on falling exponentially, it would need this rank.

@@ -14,7 +14,7 @@ from kfac_tags.blocks.layout import Layout, make_layout
 from kfac_tags.estimation.analysis.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
-from kfac_tags.graph_matcher.facts import LAYOUT, is_inferred, loss_inputs
+from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.layers.matrices import closure
 from kfac_tags.graph_matcher.linearity import is_linear
@@ -24,6 +24,7 @@ from kfac_tags.tags.families import Unknown
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow, is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.primitives import DEVICE_SUMS, LAYOUT
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,7 +135,7 @@ class Analysis:
         facts = self.match.facts
         after = facts.flow.downstream(t.outputs[0] for t in self.tags if is_inferred(t))
         after &= facts.flow.upstream(self.graph.outputs[:1])
-        return any(facts.producer[v].name.startswith("psum") for v in after if v in facts.producer)
+        return any(facts.producer[v].name in DEVICE_SUMS for v in after if v in facts.producer)
 
     @functools.cached_property
     def has_weights(self) -> bool:

@@ -9,9 +9,10 @@ from jax import Array, lax
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward, has_given_weights
 from kfac_tags.estimation.per_example import rows
-from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts, loss_inputs
+from kfac_tags.graph_matcher.facts import Facts, loss_inputs
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags import kinds
+from kfac_tags.tracer.primitives import COPIES, RESHAPES
 
 Masks = dict[Use, Array]  # [row, group]
 

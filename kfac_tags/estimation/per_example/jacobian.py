@@ -129,7 +129,11 @@ class Jacobian:
             columns.append(self._loose(sorting.loose))
         if not (layers or columns):
             columns.append(jnp.zeros((self.size, 1), self._dtype))
-        return grams.Gradients(layers, columns, self.centring_roots())
+        # Double precision has digits to spare for what all samples share.
+        roots = self.centring_roots()
+        return grams.Gradients(
+            layers, columns, roots if self._dtype == jnp.float32 else roots[:, :0]
+        )
 
     def _of_input(self, number: int, sorting: Sorting) -> tuple[list[grams.Layer], list[Array]]:
         """The rows of one input, from a backward pass for each element of one sample."""

@@ -4,6 +4,7 @@ The loss is traced at two batch sizes. The axes that differ hold examples, and t
 differ count them.
 """
 
+import cmath
 import collections
 import dataclasses
 import functools
@@ -12,9 +13,9 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import LAYOUT
 from kfac_tags.tracer.dataflow import Flow, is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.primitives import LAYOUT
 
 _DRAWS = {"random_bits", "random_split"}
 # What JAX makes of an index before it gathers with it.
@@ -34,7 +35,9 @@ class Coupling:
 
 def number(var: Var) -> float | None:
     """The value of a literal."""
-    is_known = not var.shape and isinstance(var.value, int | float | np.number | np.ndarray)
+    is_known = not var.shape and isinstance(
+        var.value, int | float | complex | np.number | np.ndarray
+    )
     return np.asarray(var.value).item() if is_known else None
 
 
@@ -91,7 +94,7 @@ class Growth:
         own, other = number(a), number(b)
         if own is not None and other is not None and own != other and own == own:
             ratio = twin_size / self.size
-            fits = (p for p in (1, -1) if math.isclose(other, own * ratio**p, rel_tol=1e-6))
+            fits = (p for p in (1, -1) if cmath.isclose(other, own * ratio**p, rel_tol=1e-6))
             self.powers[a] = next(fits, None)
 
     def is_per_example(self, var: Var) -> bool:

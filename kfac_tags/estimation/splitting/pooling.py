@@ -12,10 +12,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from kfac_tags.estimation.splitting.growth import Coupling, Growth, number
-from kfac_tags.estimation.splitting.scaling import LINEAR, ONE, Multiplier, Scaling
-from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, is_inferred
+from kfac_tags.estimation.splitting.scaling import ONE, Multiplier, Scaling
+from kfac_tags.graph_matcher.facts import is_inferred
 from kfac_tags.tracer.dataflow import Flow, is_ref
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, holds, is_loss_tag
+from kfac_tags.tracer.primitives import COPIES, LAYOUT, LINEAR
 
 _KINDS = {
     **dict.fromkeys(("reduce_sum", "dot_general", "scatter-add"), "sum"),

@@ -8,12 +8,9 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from kfac_tags.estimation.splitting.growth import Growth, number
-from kfac_tags.graph_matcher.facts import LAYOUT, SLICES
 from kfac_tags.tracer.dataflow import is_float, links
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var
-
-LINEAR = LAYOUT | SLICES | {"add", "add_any", "sub", "neg", "reduce_sum", "select_n"}
-LINEAR |= {"psum", "psum_invariant"}
+from kfac_tags.tracer.primitives import LAYOUT, LINEAR
 
 
 class Multiplier(NamedTuple):

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import jax
 
-from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
 from kfac_tags.graph_matcher.params.uses import ELEMENTWISE
 from kfac_tags.tags.kinds import LayerKind, Shape, other_axes
 from kfac_tags.tracer.dataflow import has_links, is_float, links, operands, written
 from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.primitives import COPIES, RESHAPES
 from kfac_tags.tracer.tracing import trace
 
 

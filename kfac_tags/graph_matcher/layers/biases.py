@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import COPIES, RESHAPES, Facts, operand_of
+from kfac_tags.graph_matcher.facts import Facts, operand_of
 from kfac_tags.graph_matcher.params.follow import FoundUses
 from kfac_tags.graph_matcher.params.sources import Source
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.graph_matcher.params.views import View
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import COPIES, RESHAPES, SUMS
 
-_SUMS = ("add", "add_any", "sub")
 _REACH = 32  # values searched for each bias, which keeps matching linear in the graph
 
 
@@ -20,7 +20,7 @@ def attach_biases(found: FoundUses, facts: Facts) -> None:
     """Gives a product the nearest shift that sees the same cotangent and spans its outputs."""
     for node, uses in found.uses.items():
         for use in uses:
-            if use.diagonal and not use.explicit and node.name in _SUMS:
+            if use.diagonal and not use.explicit and node.name in SUMS:
                 _attach(use, found, facts)
 
 
@@ -68,7 +68,7 @@ def _before(node: Node, var: Var, view: View, facts: Facts) -> Iterator[tuple[Va
             yield first, moved
     elif node.name == "neg":
         yield first, view.times(-1.0)
-    elif node.name in _SUMS:
+    elif node.name in SUMS:
         for i, operand in enumerate(node.inputs):
             if operand.shape == var.shape:
                 yield operand, view.times(-1.0) if i and node.name == "sub" else view

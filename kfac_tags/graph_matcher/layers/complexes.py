@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.primitives import LAYOUT, SLICES
 
 Parts = tuple[Var | None, Var | None]  # of a weight; None is a part that is zero
 _BILINEAR = {

@@ -5,9 +5,10 @@ Batch norm does the opposite: it takes any gain out of the layer before it.
 
 import math
 
-from kfac_tags.graph_matcher.facts import LAYOUT, Facts, operand_of
+from kfac_tags.graph_matcher.facts import Facts, operand_of
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import LAYOUT
 
 
 def weight_gain(use: Use, facts: Facts) -> float:

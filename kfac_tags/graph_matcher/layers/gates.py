@@ -6,8 +6,9 @@ from typing import Any
 
 from jax import lax
 
-from kfac_tags.graph_matcher.facts import LAYOUT, PRODUCTS, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.primitives import LAYOUT, PRODUCTS
 
 _USERS = PRODUCTS | {"add", "mul"}
 

@@ -1,9 +1,10 @@
 """Finds the output layers: those that feed a loss and no further layer."""
 
-from kfac_tags.graph_matcher.facts import PRODUCTS, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.matching import Match
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.tracer.graph import TRANSPARENT, Node, holds
+from kfac_tags.tracer.primitives import PRODUCTS
 
 
 def find_heads(match: Match) -> set[Matrix]:

@@ -13,8 +13,8 @@ from kfac_tags.graph_matcher.layers.rewrites import rewrite
 from kfac_tags.graph_matcher.params.follow import Refusal, follow
 from kfac_tags.graph_matcher.params.sources import Shape
 from kfac_tags.graph_matcher.params.uses import Use, insert_site
-from kfac_tags.tracer.dataflow import NO_DERIVATIVE
 from kfac_tags.tracer.graph import Graph, Node, Var, holds
+from kfac_tags.tracer.primitives import NO_DERIVATIVE
 
 _STEPS = NO_DERIVATIVE - {"stop_gradient"}
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from kfac_tags.graph_matcher.facts import LAYOUT, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.gates import after_use
 from kfac_tags.graph_matcher.params.experts import expose_experts
 from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.primitives import LAYOUT
 
 Labels = tuple[int, ...]
 Rewrite = tuple[Callable[..., Any], list[Var]]  # a function, and the variables to call it on

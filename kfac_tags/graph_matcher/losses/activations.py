@@ -1,10 +1,11 @@
 """Tells the model's activations, which a data loss is made of, from functions of its weights."""
 
-from kfac_tags.graph_matcher.facts import LAYOUT, PRODUCTS, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.params.uses import ELEMENTWISE
 from kfac_tags.tags import penalties
 from kfac_tags.tracer.dataflow import has_links
 from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.primitives import LAYOUT, PRODUCTS
 
 
 def find_activations(graph: Graph, facts: Facts) -> set[Var]:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.graph_matcher.facts import PRODUCTS
 from kfac_tags.graph_matcher.losses import curves, probing
 from kfac_tags.graph_matcher.losses.pieces import Context, Function, Piece
 from kfac_tags.tags.families import Differentiated
 from kfac_tags.tracer.fragments import Fragment
 from kfac_tags.tracer.graph import Node, Var, holds
+from kfac_tags.tracer.primitives import PRODUCTS
 
 _COPYING = {"gather", "broadcast_in_dim"}  # moves that may read an element twice
 

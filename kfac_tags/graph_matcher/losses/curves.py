@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.graph_matcher.facts import AFFINE, COPIES, LAYOUT
 from kfac_tags.graph_matcher.losses import probing
 from kfac_tags.graph_matcher.losses.pieces import Context, Function, Piece
 from kfac_tags.tags.families import Huber, Sigmoid, SquaredError
@@ -18,6 +17,7 @@ from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.dataflow import is_complex, is_float
 from kfac_tags.tracer.fragments import Fragment
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import AFFINE, COPIES, LAYOUT
 
 _MOST_NODES = 48  # that one piece may be written with
 _FAMILIES = {"square": SquaredError(), "softplus": Sigmoid(), "huber": Huber()}

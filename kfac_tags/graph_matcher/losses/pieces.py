@@ -7,18 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.graph_matcher.facts import LAYOUT, SLICES, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tags.families import Family
 from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.fragments import Fragment, Hooks, Producers
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import AFFINE, INDEXED, LAYOUT, LINEAR
 
-_SUMS = {"add", "add_any", "sub", "neg", "select_n"}
-_LINEAR = LAYOUT | SLICES | _SUMS | set(
-    """cumsum dynamic_update_slice gather pad reduce_sum reduce_window_sum scatter-add psum
-    psum_invariant all_gather all_gather_invariant""".split()  # noqa: SIM905
-)  # fmt: skip
-_ONE_TO_ONE = LAYOUT | _SUMS | {"mul", "div"}
+_LINEAR = (LINEAR | INDEXED) - {"complex"}
+_ONE_TO_ONE = LAYOUT | AFFINE | {"select_n"}
 
 
 @dataclasses.dataclass(frozen=True)

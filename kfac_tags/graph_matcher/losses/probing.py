@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import COPIES, RESHAPES
 from kfac_tags.tracer.dataflow import is_float
 from kfac_tags.tracer.fragments import Fragment
 from kfac_tags.tracer.graph import Graph, Var
+from kfac_tags.tracer.primitives import COPIES, RESHAPES
 from kfac_tags.tracer.tracing import trace
 
 LARGEST_GUARD = 1.1e-5  # the `ε` of a `log(p + ε)` that still counts as `log(p)`

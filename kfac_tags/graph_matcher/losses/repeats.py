@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import AFFINE, RESHAPES, SLICES, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Var
+from kfac_tags.tracer.primitives import AFFINE, RESHAPES, SLICES
 
 _CHEAP = AFFINE | RESHAPES | SLICES | set(
     """abs broadcast_in_dim convert_element_type eq exp gather ge gt iota le logistic lt max ne

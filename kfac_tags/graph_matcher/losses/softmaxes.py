@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, SLICES
 from kfac_tags.graph_matcher.losses.pieces import Context, Function, Piece
 from kfac_tags.graph_matcher.losses.probing import LARGEST_GUARD
 from kfac_tags.tags.families import LogSumExp, classes_last
 from kfac_tags.tracer.fragments import seeing_into
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import COPIES, LAYOUT, SLICES
 
 _SELECTIONS = LAYOUT | SLICES | {"gather", "reduce_sum", "dot_general", "mul", "select_n"}
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from kfac_tags.graph_matcher.facts import COPIES, carries
+from kfac_tags.graph_matcher.facts import carries
 from kfac_tags.graph_matcher.losses.convex import match_convex
 from kfac_tags.graph_matcher.losses.curves import match_curve
 from kfac_tags.graph_matcher.losses.pieces import Context, Piece
@@ -18,6 +18,7 @@ from kfac_tags.graph_matcher.losses.softmaxes import match_softmax
 from kfac_tags.tags.families import SquaredError
 from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var
+from kfac_tags.tracer.primitives import COPIES
 
 
 class Slot(NamedTuple):

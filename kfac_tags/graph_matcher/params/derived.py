@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Mapping
 
-from kfac_tags.graph_matcher.facts import LAYOUT, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.params import uses, views
 from kfac_tags.graph_matcher.params.follow import Walk
 from kfac_tags.graph_matcher.params.sources import Source
@@ -17,6 +17,7 @@ from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.graph_matcher.params.views import View
 from kfac_tags.tracer.dataflow import Flow, is_complex, is_float, is_ref
 from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag
+from kfac_tags.tracer.primitives import LAYOUT
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,16 +4,16 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from kfac_tags.graph_matcher.facts import LAYOUT, Facts, carries
+from kfac_tags.graph_matcher.facts import Facts, carries
 from kfac_tags.graph_matcher.params import experts, uses, views
 from kfac_tags.graph_matcher.params.sources import Source
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.graph_matcher.params.views import View, Views
 from kfac_tags.tags.layers import GENERIC
-from kfac_tags.tracer.dataflow import NO_DERIVATIVE, is_complex, is_float, links, written
+from kfac_tags.tracer.dataflow import is_complex, is_float, links, written
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, is_layer_tag, is_loss_tag
+from kfac_tags.tracer.primitives import LAYOUT, NO_DERIVATIVE, PRODUCTS
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 _JOINS = ("concatenate", "stack", "dynamic_update_slice", "loss_tag")
 _IGNORED = {*NO_DERIVATIVE, experts.RESULT}
 _OPAQUE = {
@@ -92,7 +92,7 @@ class Walk:
         elif computed := [use for var in node.inputs for use in self.computed.get(var, ())]:
             if node.name in LAYOUT:
                 self.computed[node.outputs[0]] += computed
-            elif node.name in _PRODUCTS and live:
+            elif node.name in PRODUCTS and live:
                 for use in computed:
                     reason = f"the weight at {node.line} is computed from it and other arrays"
                     self._refuse(use.node, use.view, reason)

@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 from jax import lax
 
-from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.params.sources import Source
 from kfac_tags.graph_matcher.params.views import View
 from kfac_tags.tags import kinds
 from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import COPIES, LAYOUT, SUMS
 
-ELEMENTWISE = {"add", "add_any", "sub", "mul", "div", "max", "min", "pow", "select_n", "clamp"}
+ELEMENTWISE = SUMS | {"mul", "div", "max", "min", "pow", "select_n", "clamp"}
 
 
 @dataclasses.dataclass(eq=False)

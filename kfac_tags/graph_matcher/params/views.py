@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kfac_tags.graph_matcher.facts import COPIES, LAYOUT, RESHAPES, Facts
+from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.params.sources import Shape, Source
 from kfac_tags.tracer.graph import Node, Var
+from kfac_tags.tracer.primitives import COPIES, LAYOUT, RESHAPES, SUMS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,7 +251,7 @@ _REARRANGING = RESHAPES | {
 RULES: dict[str, Callable[[Node, Views, Facts], list[list[View]] | None]] = {
     **dict.fromkeys(_REARRANGING, _rearrange),
     **dict.fromkeys(COPIES, _copy),
-    **dict.fromkeys(("add", "add_any", "sub"), _sum),
+    **dict.fromkeys(SUMS, _sum),
     **dict.fromkeys(("mul", "div"), _product),
     **dict.fromkeys(("concatenate", "stack"), _join),
     "select_n": _select,

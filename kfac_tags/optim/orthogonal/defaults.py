@@ -24,7 +24,7 @@ _SLOW_SPANS, _LEAST_SLOW_SPAN, _MOST_SLOW_SPAN = 35, 20, 500
 _SLOW_SHARE, _SLOW_RAMP = 0.6, 10  # its largest share, and the spans until it has that
 # The largest step of a pretrained parameter over its own size, as a part of the default rate.
 FINE_TUNING_HIDDEN, FINE_TUNING_OTHERS = 0.035, 0.02
-FINE_TUNING_NORMALISED = 0.25  # before batch norm, if a fresh head shows that the task is new
+FINE_TUNING_NORMALISED = 0.4  # before batch norm, if a fresh head shows that the task is new
 
 
 class Momenta(NamedTuple):
