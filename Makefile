@@ -22,7 +22,7 @@ lint: $(VENV)/.lint
 
 # KFAC_JAX, CURVLINOPS and KRONFLUENCE name the Pythons that have those peers, and CUDA one with
 # JAX's CUDA build; see docs/benchmarks.md.
-bench: $(VENV)/.pretrained
+bench: $(VENV)/.pretrained $(VENV)/.netket
 	$(BIN)/python -m benchmarks.step_time $(if $(KFAC_JAX),--peer $(KFAC_JAX))
 	$(BIN)/python -m benchmarks.step_time --rule orthogonal
 	$(BIN)/python -m benchmarks.time_to_target
@@ -35,7 +35,11 @@ bench: $(VENV)/.pretrained
 	$(BIN)/python -m benchmarks.devices
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.adapters
-	$(BIN)/python -m benchmarks.retraining
+	$(BIN)/python -m benchmarks.retraining digits
+	$(BIN)/python -m benchmarks.retraining language
+	for task in digits small large; do $(BIN)/python -m benchmarks.posteriors $$task; done
+	$(BIN)/python -m benchmarks.frustrated_chain
+	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.found_losses
 	$(if $(CUDA),JAX_PLATFORMS=cpu $(CUDA) -m benchmarks.compiler)
@@ -48,6 +52,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the extra that the stamp is named after.
-$(VENV)/.examples $(VENV)/.pretrained $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
+$(VENV)/.examples $(VENV)/.netket $(VENV)/.pretrained $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile -e ".[$(@F:.%=%)]"
 	touch $@

@@ -5,6 +5,7 @@ laplax does the same job, with its prior chosen by its marginal likelihood.
 """
 
 import argparse
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -78,9 +79,9 @@ def digits(seed: int, with_peer: bool) -> None:
         posterior = kt.laplace(classifier.loss, params, batches).tune(refit=refit)
         return posterior, posterior.probabilities(classifier.logits, x[4000:])
 
-    report("the trained model", jax.nn.softmax(classifier.logits(params, x[4000:])))
+    report("the trained model", jax.nn.softmax(classifier.logits(params, jnp.asarray(x[4000:]))))
     for refit in (True, False):
-        (posterior, probabilities), seconds = timed(lambda refit=refit: ours(refit))  # type: ignore[misc]
+        (posterior, probabilities), seconds = timed(functools.partial(ours, refit))
         prior = next(iter(posterior.prior_precision.values()))
         report(f"{posterior.method}, refit={refit}, prior {prior:.3g}", probabilities, seconds)
     candidates = (posterior.replace(prior_precision=p) for p in np.geomspace(0.1, 1000, 13))
@@ -137,7 +138,7 @@ def gap(name: str, seed: int, with_peer: bool) -> None:
         cells = f"{prior:.3g} | {noise:.3f} | {ratios.min():.3f}–{ratios.max():.3f} | {seconds:.0f}"
         print(f"| {name} | {seed} | {label} | {cells} |", flush=True)
 
-    def ours(**method: str) -> tuple[kt.Posterior, Array]:
+    def ours(**method: Any) -> tuple[kt.Posterior, Array]:
         posterior = kt.laplace(misfit, params, [batch], **method).tune()
         return posterior, posterior.predict(curve, GAP).variance
 
@@ -145,7 +146,11 @@ def gap(name: str, seed: int, with_peer: bool) -> None:
         (posterior, variances), seconds = timed(function)
         prior = next(iter(posterior.prior_precision.values()))
         report(
-            f"{posterior.method} {posterior.rank}", variances**0.5, prior, posterior.noise, seconds
+            f"{posterior.method} {posterior.rank or ''}",
+            variances**0.5,
+            prior,
+            posterior.noise,
+            seconds,
         )
     if with_peer:
         kind = {"curv_type": "full" if name == "small" else "lanczos", "predictive_type": "none"}

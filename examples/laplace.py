@@ -39,7 +39,7 @@ def regression(axes: Any, steps: int) -> None:
     state = opt.init(params, batch, key=jax.random.key(0))
     for _ in range(steps):
         params, state, _ = opt.step(params, state, batch)
-    posterior = kt.laplace(loss, params, [batch], method="ekfac").tune()
+    posterior = kt.laplace(loss, params, [batch]).tune()
     print(f"regression: the noise is tuned to {posterior.noise:.3f}, and is 0.15 in truth")
     grid = np.linspace(-5, 5, 200, dtype=np.float32)
     mean, variance = posterior.predict(curve, grid)
@@ -64,15 +64,15 @@ def digits(calibration: Any, entropies: Any, steps: int) -> None:
     x, y = data.digits()
     params = classifier.train(x[:3500], y[:3500], 1e-6, steps)
     batches = classifier.in_batches(x[:3500], y[:3500])
-    posterior = kt.laplace(classifier.loss, params, batches, progress=True).tune()
+    posterior = kt.laplace(classifier.loss, params, batches).tune()
     last = kt.laplace(classifier.loss, params, batches, subset="head").tune()
+    print(posterior, last, sep="\n")
 
     def validation(candidate: kt.Posterior) -> float:
         p = np.asarray(candidate.probabilities(classifier.logits, x[3500:4000]))
         return np.log(p[np.arange(len(p)), y[3500:4000]]).mean()
 
-    # Weights that were trained with hardly any prior are far from the mode under the tuned one,
-    # and that posterior is too wide. Digits that were kept aside choose a better precision.
+    # For comparison, digits that were kept aside choose the precision.
     candidates = [posterior.replace(prior_precision=p) for p in np.geomspace(0.1, 1000, 13)]
     chosen = max(candidates, key=validation)
     angles, images = np.arange(4), x[4000:].reshape(-1, 28, 28)

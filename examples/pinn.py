@@ -72,7 +72,7 @@ def main() -> None:
         residuals = jax.vmap(lambda x: problem.residual(lambda x: network(params, x), x))(inside)
         return jnp.mean(residuals**2) + jnp.mean(misfits(params, edge) ** 2)
 
-    tests = rng.uniform(size=(2000, 2))
+    tests = jnp.asarray(rng.uniform(size=(2000, 2)))
     size = jnp.linalg.norm(jax.vmap(problem.solution)(tests))
     error = jax.jit(lambda params: jnp.linalg.norm(misfits(params, tests)) / size)
 

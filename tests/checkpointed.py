@@ -5,6 +5,7 @@ With "new" as the source it starts from the beginning, and saves fitted curvatur
 `results.json` holds what `continuation` and `results` made of it at commit aab6ebd.
 """
 
+import functools
 import pathlib
 import sys
 
@@ -50,8 +51,9 @@ def advance(params, state):
 
 
 def curvatures():
-    makers = (kt.kfac, kt.ekfac, kt.laplace, kt.influence)
-    return {make.__name__: make(loss, first_params(), [batch(1)], mode="exact") for make in makers}
+    makers = {make.__name__: make for make in (kt.kfac, kt.ekfac, kt.influence)}
+    makers["laplace"] = functools.partial(kt.laplace, method="kfac")
+    return {k: make(loss, first_params(), [batch(1)], mode="exact") for k, make in makers.items()}
 
 
 def continuation(params, state):

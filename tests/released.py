@@ -2,7 +2,8 @@
 
 `python -m tests.released FOLDER` saves each of them, with the results that it gives. At commit
 2a5bf73 that made `fixtures/format_1_kinds`, and `fixtures/format_2` holds the first orthogonal
-state of that format. They must never be made again: they stand for what users have stored.
+state of that format, and the first posterior of eigenpairs.
+They must never be made again: they stand for what users have stored.
 """
 
 import json
@@ -77,7 +78,7 @@ CURVATURES = {
         lambda op: {"solution": ravel_pytree(op.solve(first_params(), 0.1))[0]},
     ),
     "posterior_noises": (
-        _fit(kt.laplace, noise=np.float32([0.5, 2.0])),
+        _fit(kt.laplace, method="kfac", noise=np.float32([0.5, 2.0])),
         lambda found: _predicted(found) | {"evidence": found.log_marginal_likelihood()},
     ),
     "influence": (
@@ -85,6 +86,7 @@ CURVATURES = {
         lambda found: {"scores": found.scores(batch(2)[:2], [batch(0)])},
     ),
 }
+EIGENPAIRS = _fit(kt.laplace, method="low_rank", rank=3), _predicted
 
 if __name__ == "__main__":
     folder, results = pathlib.Path(sys.argv[1]), {}
@@ -92,7 +94,7 @@ if __name__ == "__main__":
         opt = kt.Optimizer(loss, **settings)
         save(folder / name, half := advance(opt, *start(opt)))
         results[name] = ravel_pytree(advance(opt, *half)[0])[0]
-    for name, (fit, use) in CURVATURES.items():
+    for name, (fit, use) in (CURVATURES | {"eigenpairs": EIGENPAIRS}).items():
         save(folder / name, fitted := fit())
         results[name] = use(fitted)
     (folder / "results.json").write_text(json.dumps(jax.tree.map(lambda a: a.tolist(), results)))

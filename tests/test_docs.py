@@ -108,6 +108,21 @@ def test_curvature():
     np.testing.assert_allclose(names["scores"], names["exact"], atol=0.3 * names["exact"].max())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "line"),
+    [
+        (["pinn", "poisson", "--steps", "100"], r"relative error \d\.\de-0[5-9]"),
+        (["spin_chain", "--steps", "50"], r"relative error \d\.\de-0[4-9]"),
+        (["spectrum", "--steps", "20"], r"sharpness ends at \d+\.\d"),
+    ],
+)
+def test_science_example_runs(command, line, tmp_path):
+    arguments = [sys.executable, "-m", f"examples.{command[0]}", *command[1:], "--plot"]
+    printed = subprocess.check_output([*arguments, tmp_path / "plot.png"], text=True, cwd=ROOT)
+    assert re.search(line, printed)
+
+
 def test_api_lists_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
     assert [name for name in kt.__all__ if not re.search(rf"\b{name}\b", text)] == []

@@ -48,6 +48,7 @@ def arguments() -> tuple[argparse.Namespace, molecules.Molecule]:
     tuned.add_argument("--norm-constraint", type=positive)
     tuned.add_argument("--momentum", type=float)
     tuned.add_argument("--walkers", type=count)
+    tuned.add_argument("--determinants", type=count)
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=count, help="default: 1,000 to 12,000, by the electrons")
     length.add_argument("--seconds", type=float, help="train for this long instead")
@@ -117,9 +118,11 @@ def main() -> None:
     )
     settings, resumes = choose_settings(args, saved), saved and saved.step is not None
     if saved:
-        saved.claim(optimizer=settings.optimizer, walkers=settings.walkers)
+        shapes = {"walkers": settings.walkers, "determinants": settings.determinants}
+        saved.claim(optimizer=settings.optimizer, **shapes)
     steps = None if args.seconds else args.steps or default_steps(molecule, settings)
-    start = network.init(molecule, args.seed), sampler.init(molecule, settings.walkers, args.seed)
+    first = network.init(molecule, args.seed, determinants=settings.determinants)
+    start = first, sampler.init(molecule, settings.walkers, args.seed)
     if pretraining.applies(molecule) and not resumes:
         start = pretraining.pretrain(molecule, *start)
     advance, training = problem.start(*start, settings)

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     damping: float = 0.0
     norm_constraint: float = 0.0
     momentum: float = 0.0
+    determinants: int = 4
 
 
 TUNED = {

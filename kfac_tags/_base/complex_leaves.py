@@ -42,6 +42,7 @@ def split(tree: Any) -> Any:
 
 def split_like(vector: Any, like: Any) -> Any:
     """`vector` with `Parts` wherever `like` has them, also if its own leaf is real there."""
+    tree: Any
     nodes, tree = jax.tree.flatten(like, is_parts)
     if not any(map(is_parts, nodes)):
         return vector

@@ -43,6 +43,7 @@ def select(argument: str, paths: Paths, params: Any) -> set[int]:
     """
     if isinstance(paths, _Numbered):
         return set(paths.leaves)
+    tree: Any
     nodes, tree = jax.tree.flatten(params, complex_leaves.is_parts)
     if any(map(complex_leaves.is_parts, nodes)):
         # The user knows each complex parameter as one leaf.

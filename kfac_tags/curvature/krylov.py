@@ -93,7 +93,7 @@ def approximate_solution(
         return steps + 1, x + rate * direction, residual - rate * image, direction, length
 
     zeros = jnp.zeros_like(b)
-    start = (jnp.zeros((), int), zeros, b, zeros, jnp.ones((), b.dtype))
+    start: tuple[Array, ...] = (jnp.zeros((), int), zeros, b, zeros, jnp.ones((), b.dtype))
     steps, x, *_ = repeat(advance, goes_on, start)
     return x, steps
 
@@ -175,8 +175,10 @@ def _extended(state: _Lanczos, block: Array, products: Array) -> _Lanczos:
         best = (jnp.pad(matmul(mix[:kept], a), [(0, size - kept), (0, 0)]) for a in (basis, images))
         return jnp.full_like(filled, kept), next(best), next(best)
 
-    held = jax.lax.cond(filled + k > size, restarted, lambda: (filled, basis, images))
-    return _Lanczos(state.steps + 1, error, *held, values[:k], vectors, residuals)
+    filled, basis, images = jax.lax.cond(
+        filled + k > size, restarted, lambda: (filled, basis, images)
+    )
+    return _Lanczos(state.steps + 1, error, filled, basis, images, values[:k], vectors, residuals)
 
 
 def top_eigenpairs(
@@ -222,7 +224,7 @@ def quadrature(products: Product, probes: Array, steps: int) -> tuple[Array, Arr
 
     units = per_group(probes, reciprocal(jnp.linalg.norm(probes, axis=1)))
     zeros = jnp.zeros((len(probes), steps), probes.dtype)
-    start = (jnp.zeros((), int), jnp.zeros_like(units), units, zeros, zeros)
+    start: tuple[Array, ...] = (jnp.zeros((), int), jnp.zeros_like(units), units, zeros, zeros)
     *_, diagonal, beside = repeat(advance, lambda state: state[0] < steps, start)
     return _gauss_rule(diagonal, beside)
 

@@ -341,7 +341,7 @@ class Combination(Operator):
         return self.terms[0]._shapes
 
     def _combined(self, of_term: Callable[[Operator], Any]) -> Any:
-        def total(*parts: Array) -> Array:
+        def total(*parts: Array) -> Any:
             return sum(jnp.asarray(c, self._dtype) * a for c, a in zip(self.factors, parts))
 
         return jax.tree.map(total, *map(of_term, self.terms))

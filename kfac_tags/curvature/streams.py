@@ -58,6 +58,11 @@ class Stream:
     def is_list(self) -> bool:
         return type(self._batches) in (list, tuple)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether it is known that the batches cannot be read again."""
+        return isinstance(self._batches, Iterator) and self._kept is None
+
     def _start(self) -> Iterator[Any]:
         seen: dict[int, Any] = {}
         for batch in self._batches:

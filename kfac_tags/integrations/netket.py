@@ -69,7 +69,7 @@ class VMC(nk.driver.AbstractDriver):
             return (deviations.conj() * log_p).real.mean()
 
         peak = _RULES[rule]["learning_rate"] / _energy_scale(self._hamiltonian)
-        defaults = _RULES[rule] | {
+        defaults: dict[str, Any] = _RULES[rule] | {
             "learning_rate": lambda step: peak / (1 + step / _HALF_RATE),
             "micro_batch_size": variational_state.chunk_size,
         }

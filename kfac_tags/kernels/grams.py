@@ -28,7 +28,7 @@ class Gradients(NamedTuple):
 
     def typical(self) -> "Gradients":
         """For each centred density, the gradient of median length, without its weight."""
-        squares = sum(((a**2).sum(3) * (b**2).sum(3)).sum((1, 2)) for a, b in self.layers)
+        squares: Any = sum(((a**2).sum(3) * (b**2).sum(3)).sum((1, 2)) for a, b in self.layers)
         squares += sum((a**2).sum(1) for a in self.columns)
         order = jnp.argsort(ratio(jnp.reshape(squares, (-1, 1)), self.roots**2, jnp.inf), 0)
         densities = jnp.arange(self.roots.shape[1])

@@ -63,7 +63,7 @@ def test_samples_have_the_posteriors_moments():
 @pytest.mark.parametrize("per_layer", [False, True])
 def test_tuning_reaches_the_maximum_of_the_marginal_likelihood(per_layer):
     model, params, x, _ = networks.mlp()
-    tuned = kt.laplace(regression(model), params, [x]).tune(per_layer=per_layer)
+    tuned = kt.laplace(regression(model), params, [x]).tune(per_layer=per_layer, refit=False)
     priors = tuned.prior_precision
     assert len({float(a) for a in priors.values()}) == (3 if per_layer else 1)
 
@@ -81,7 +81,9 @@ def test_predictive_variance_equals_that_of_the_dense_jacobian(network):
     model, params, x, _ = network()
     flat, unravel = ravel_pytree(params)
     jacobian = jax.jit(jax.jacrev(lambda v: model(unravel(v), x)))(flat)
-    posterior = kt.laplace(regression(model), params, [x], mode="exact", prior_precision=0.5)
+    posterior = kt.laplace(
+        regression(model), params, [x], method="kfac", mode="exact", prior_precision=0.5
+    )
     curvature = kt.kfac(regression(model), params, [x], mode="exact").to_dense()
     precision = jacobian[..., 0].size / 2 * np.asarray(curvature) + 0.5 * np.eye(flat.size)
     expected = np.einsum("...i,ij,...j->...", jacobian, np.linalg.inv(precision), jacobian)

@@ -11,6 +11,7 @@ import scipy.special
 from jax.flatten_util import ravel_pytree
 
 import kfac_tags as kt
+from kfac_tags.curvature import streams
 from kfac_tags.curvature.bayes import methods
 from tests.reference import assert_close, draw, normal
 
@@ -124,6 +125,14 @@ def test_the_default_is_the_most_exact_method_that_fits(monkeypatch):
     monkeypatch.setattr(methods, "MOST_DECOMPOSED", 34)
     monkeypatch.setattr(methods, "MOST_RANK", 10)
     assert [chosen(5), chosen(6)] == [("low_rank", 10), ("kfac", None)]
+
+
+def test_batches_that_cannot_be_read_again_get_blocks_from_their_one_reading(monkeypatch):
+    monkeypatch.setattr(streams, "MOST_KEPT_BYTES", 0)
+    posterior = kt.laplace(squares, weights(), iter([(X, Y)] * 2))
+    assert posterior.method == "kfac"
+    with pytest.raises(ValueError, match="only once"):
+        posterior.tune()
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def jacobian(model, params, x):
 def test_covariance_and_log_density(network):
     model, params, x, _ = network()
     loss, (flat, unravel) = regression(model), ravel_pytree(params)
-    posterior = kt.laplace(loss, params, [x], prior_precision=0.7, noise=0.5, mode="exact")
+    posterior = kt.laplace(loss, params, [x], prior_precision=0.7, noise=0.5, method="kfac")
     j = jacobian(model, params, x)
     curvature = kt.kfac(loss, params, [x], mode="exact").to_dense() * j[..., 0].size / (2 * 0.25)
     covariance = np.linalg.inv(curvature + 0.7 * np.eye(flat.size))
@@ -108,7 +108,7 @@ def dense_variances(posterior, model, params, x):
 
 def test_micro_batches_follow_the_axis_of_the_inputs_and_never_change_a_model():
     model, params, x, _ = networks.mlp()
-    posterior = kt.laplace(regression(model), params, [x], micro_batch_size=2)
+    posterior = kt.laplace(regression(model), params, [x], method="kfac", micro_batch_size=2)
     turned, mixing = lambda p, x: model(p, x).T, lambda p, x: model(p, x - x.mean(0))
     for other in (turned, mixing):
         expected = dense_variances(posterior, other, params, x)
@@ -120,7 +120,7 @@ def test_micro_batches_follow_the_axis_of_the_inputs_and_never_change_a_model():
 @pytest.mark.eight_devices
 def test_predictions_inside_shard_map():
     (model, params, *_), x = networks.mlp(), normal(16, 3)
-    posterior = kt.laplace(regression(model), params, [x])
+    posterior = kt.laplace(regression(model), params, [x], method="kfac")
     predict = jax.shard_map(
         lambda x: posterior.predict(model, x), mesh=mesh(), in_specs=P("data"), out_specs=P("data")
     )

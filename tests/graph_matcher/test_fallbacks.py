@@ -111,10 +111,10 @@ def test_parameter_that_only_an_untagged_term_uses_is_reported():
     assert "no tagged loss" in fallbacks["['t']"]
 
 
-def test_complex_parameters_are_refused():
-    loss = regression(lambda p, x: (x @ p["w"]).real)
-    with pytest.raises(TypeError, match=r"\['w'\].*complex"):
-        kt.kfac(loss, {"w": jnp.ones(3, complex)}, [normal(4, 3)])
+def test_a_complex_weight_that_enters_a_scan_gets_a_diagonal():
+    model = lambda p, x: jax.lax.map(lambda row: jnp.tanh(row @ p["w"]).real, x)
+    report = kt.explain(regression(model), {"w": jnp.ones((3, 2), complex)}, normal(4, 3))
+    assert sorted(report.fallbacks) == ["['w'].imag", "['w'].real"]
 
 
 def test_path_that_names_nothing_is_refused():

@@ -118,6 +118,14 @@ def test_format_1_curvature_of_each_kind_gives_what_it_gave_when_it_was_released
     assert_close(found, {key: np.array(a) for key, a in OF_KINDS[name].items()}, 1e-4)
 
 
+@pytest.mark.slow
+def test_a_posterior_of_eigenpairs_gives_what_it_gave_when_it_was_released():
+    fit, use = released.EIGENPAIRS
+    found = use(restore(FORMAT_2 / "eigenpairs", jax.tree.map(jax.numpy.zeros_like, fit())))
+    expected = json.loads((FORMAT_2 / "results.json").read_text())["eigenpairs"]
+    assert_close(found, {key: np.array(a) for key, a in expected.items()}, 1e-4)
+
+
 def test_blocks_are_keyed_by_path_and_not_by_order():
     def loss(order, p, x):
         return sum(kt.squared_error(x[name] @ p[name], 0.0).mean() for name in order)

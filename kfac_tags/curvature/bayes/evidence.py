@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     """What the evidence depends on, at the parameters that are taken for the mode."""
 
     curvature: Curvature  # of the mean of the loss values
-    count: Array  # of the loss values
+    observations: Array  # the number of loss values
     total: Array  # their sum
     mode: Array  # the trained leaves, as a vector
     priors: Parts
@@ -42,7 +42,7 @@ class Fit(NamedTuple):
     @property
     def scale(self) -> Array:
         """What turns the mean of the loss values into the negative log-likelihood."""
-        return self.count / (2 * self.variance)
+        return self.observations / (2 * self.variance)
 
     def spread(self) -> Spread:
         """The posterior's covariance."""
@@ -89,7 +89,7 @@ def best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array,
         best = known / norms if per_layer else known.sum() / norms.sum()
         # Half a step, since a whole one may swing back and forth.
         new = jnp.clip(jnp.sqrt(priors * jnp.where(jnp.isnan(best), priors, best)), *_PRIOR_RANGE)
-        spread = (fit.total + known.sum() * variance) / fit.count if noise else variance
+        spread = (fit.total + known.sum() * variance) / fit.observations if noise else variance
         spread = jnp.maximum(spread, jnp.finfo(spread.dtype).tiny ** 0.5)
         change = jnp.abs(jnp.log(jnp.append(new / priors, spread / variance))).max()
         return steps + 1, change, new, spread
@@ -104,7 +104,7 @@ def best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array,
 
     known = determined(priors, variance)
     of_priors = (known * jnp.log(priors / given) ** 2).sum() / jnp.maximum(known.sum() / 100, 1)
-    of_noise = jnp.minimum(fit.count, 100) * jnp.log(variance / fit.variance) ** 2
+    of_noise = jnp.minimum(fit.observations, 100) * jnp.log(variance / fit.variance) ** 2
     return dict(zip(names, priors)), variance, (of_priors + of_noise) / 4
 
 
@@ -174,9 +174,9 @@ class ModeSearch:
         for _ in range(_MOST_HALVINGS):
             value, new_gradient = self.model.value_and_gradient(fit.mode + step - trained)
             of_prior = matmul(precisions, step * (fit.mode + step / 2))
-            fall = (fit.total - fit.count * value) / (2 * fit.variance) - of_prior
+            fall = (fit.total - fit.observations * value) / (2 * fit.variance) - of_prior
             if fall > 0:
-                moved = fit._replace(total=fit.count * value, mode=fit.mode + step)
+                moved = fit._replace(total=fit.observations * value, mode=fit.mode + step)
                 return moved, new_gradient, fall / unit
             step /= 2
         return fit, gradient, jnp.zeros_like(unit)

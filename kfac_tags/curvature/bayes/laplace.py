@@ -138,6 +138,8 @@ def laplace(
     assert tally is not None and counts is not None
     model = Linearised(fitting, observations, first, jax.random.key(0) if key is None else key)
     count, is_normal = counts.observations.sum(), likelihood == "normal"
+    if method is None and stream.is_spent:
+        method = "kfac"
     if method is None:
         method, rank, curvature = most_exact(model, analysis, count, is_normal)
     else:

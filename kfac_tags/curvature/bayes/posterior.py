@@ -161,6 +161,7 @@ class Posterior:
         return self._changed(priors=priors, variance=variance)
 
     def _spread(self) -> Spread:
+        check_format(self.curvature.format)
         return spread_of(self.curvature, self.count / (2 * self.variance), self.priors)
 
     def log_density(self, params: Any) -> Array:

@@ -4,7 +4,7 @@ Step size and momentum minimise a quadratic approximation of the loss, and the d
 Levenberg-Marquardt (Martens and Grosse, 2015, sections 6.5 and 7). On a noisy batch that fits the
 batch and not the data. So the optimizer measures how well each step's approximation predicts the
 next batch. As far as it does not, the gradient is averaged and the step is bounded. docs/tuning.md
-gives the reasons for the constants.
+gives the reason for each rule.
 """
 
 from typing import Any, NamedTuple
