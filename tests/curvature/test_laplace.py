@@ -61,9 +61,12 @@ def test_samples_have_the_posteriors_moments():
 
 
 @pytest.mark.parametrize("per_layer", [False, True])
-def test_tuning_reaches_the_maximum_of_the_marginal_likelihood(per_layer):
+@pytest.mark.parametrize(("method", "slack"), [("kfac", 1e-8), ("dense", 1e-2)])
+def test_tuning_reaches_the_maximum_of_the_marginal_likelihood(per_layer, method, slack):
     model, params, x, _ = networks.mlp()
-    tuned = kt.laplace(regression(model), params, [x]).tune(per_layer=per_layer, refit=False)
+    tuned = kt.laplace(regression(model), params, [x], method=method).tune(
+        per_layer=per_layer, refit=False
+    )
     priors = tuned.prior_precision
     assert len({float(a) for a in priors.values()}) == (3 if per_layer else 1)
 
@@ -72,7 +75,7 @@ def test_tuning_reaches_the_maximum_of_the_marginal_likelihood(per_layer):
 
     of_priors, of_noise = jax.grad(evidence, (0, 1))(priors, tuned.noise)
     slopes = list(of_priors.values()) if per_layer else [sum(of_priors.values())]
-    np.testing.assert_allclose([*slopes, of_noise], 0, atol=1e-8)
+    np.testing.assert_allclose([*slopes, of_noise], 0, atol=slack)
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def log_determinant(fit: Fit) -> Array:
 
 
 @functools.partial(meshes.compiled, static=(1, 2))
-def best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array, Array]:
+def _best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array, Array]:
     """MacKay's fixed point for the priors and the variance, with the mode held where it is.
 
     The third result is about what the change gains, in the units of `_SETTLED`.
@@ -108,6 +108,23 @@ def best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array,
     return dict(zip(names, priors)), variance, (of_priors + of_noise) / 4
 
 
+def tuned_in_place(fit: Fit, per_layer: bool, noise: bool) -> Fit:
+    """`fit` with the priors and the variance that maximise the evidence at its own `mode`."""
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        rounds, priors, variance, _ = state
+        now = fit._replace(priors=priors, variance=variance)
+        return rounds + 1, *_best_settings(now, per_layer, noise)
+
+    # The eigenvectors of coupled layers turn as their priors move apart, so this takes rounds.
+    _, priors, variance, _ = krylov.repeat(
+        advance,
+        lambda state: (state[3] > _SETTLED**2) & (state[0] < _MOST_ROUNDS),
+        (0, fit.priors, fit.variance, None),
+    )
+    return fit._replace(priors=priors, variance=variance)
+
+
 @meshes.compiled
 def _preconditioned(spread: Spread, vector: Array) -> Array:
     layout: Layout = spread.layout
@@ -137,14 +154,14 @@ class ModeSearch:
         """The fit at the linearised model's mode, from `fit` at the trained parameters."""
         trained, fitted_at = fit.mode, fit.total
         gradient = self.model.value_and_gradient(jnp.zeros_like(trained))[1]
-        priors, variance, _ = best_settings(fit, per_layer, noise)
+        priors, variance, _ = _best_settings(fit, per_layer, noise)
         for _ in range(_MOST_ROUNDS):
             fit = fit._replace(priors=priors, variance=variance)
             fit, gradient, fall = self._newton_step(fit, gradient, trained)
             if not self.is_quadratic and abs(fit.total - fitted_at) > _STALE * abs(fitted_at):
                 curvature = self.model.curvature(self.method, self.rank, fit.mode - trained)
                 fit, fitted_at = fit._replace(curvature=curvature), fit.total
-            priors, variance, gain = best_settings(fit, per_layer, noise)
+            priors, variance, gain = _best_settings(fit, per_layer, noise)
             if gain + fall < _SETTLED:
                 break
         else:
@@ -159,7 +176,7 @@ class ModeSearch:
     def _newton_step(self, fit: Fit, gradient: Array, trained: Array) -> tuple[Fit, Array, Array]:
         """The fit nearer to the mode, its loss's gradient, and the nats that the step gained.
 
-        The nats count for each hundred units of the prior's squared norm, as `best_settings`' do.
+        The nats count for each hundred units of the prior's squared norm, as in `_SETTLED`.
         """
         precisions, products = _precisions(fit), self.model.products(fit.mode - trained)
         slopes = fit.scale * gradient + precisions * fit.mode

@@ -157,8 +157,8 @@ class Posterior:
                     "a posterior. Tune the result of `laplace` itself, or pass refit=False."
                 )
             )
-        priors, variance, _ = evidence.best_settings(fit, per_layer, noise)
-        return self._changed(priors=priors, variance=variance)
+        fit = evidence.tuned_in_place(fit, per_layer, noise)
+        return self._changed(priors=fit.priors, variance=fit.variance)
 
     def _spread(self) -> Spread:
         check_format(self.curvature.format)
