@@ -40,6 +40,7 @@ bench: $(VENV)/.pretrained $(VENV)/.netket
 	for task in digits small large; do $(BIN)/python -m benchmarks.posteriors $$task; done
 	$(BIN)/python -m benchmarks.frustrated_chain
 	$(BIN)/python -m benchmarks.curves
+	$(BIN)/python -m benchmarks.ablations
 	$(BIN)/python -m benchmarks.matching
 	$(BIN)/python -m benchmarks.found_losses
 	$(if $(CUDA),JAX_PLATFORMS=cpu $(CUDA) -m benchmarks.compiler)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
-class Parts(NamedTuple):
+class RealAndImag(NamedTuple):
     """Takes the place of a complex leaf."""
 
     real: Any
@@ -20,28 +20,28 @@ class Parts(NamedTuple):
 
 def is_parts(node: Any) -> bool:
     """Whether a node of a pytree stands for a complex leaf."""
-    return isinstance(node, Parts)
+    return isinstance(node, RealAndImag)
 
 
 def _is_complex(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.complexfloating)
 
 
-def _parts(leaf: Any) -> Parts:
+def _parts(leaf: Any) -> RealAndImag:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return Parts(*[leaf.update(dtype=jnp.finfo(leaf.dtype).dtype)] * 2)
-    return Parts(None, None) if leaf is None else Parts(jnp.real(leaf), jnp.imag(leaf))
+        return RealAndImag(*[leaf.update(dtype=jnp.finfo(leaf.dtype).dtype)] * 2)
+    return RealAndImag(None, None) if leaf is None else RealAndImag(jnp.real(leaf), jnp.imag(leaf))
 
 
 def split(tree: Any) -> Any:
-    """`tree` with the `Parts` of each complex leaf. A real tree is returned itself."""
+    """`tree` with the `RealAndImag` of each complex leaf. A real tree is returned itself."""
     if not any(map(_is_complex, jax.tree.leaves(tree))):
         return tree
     return jax.tree.map(lambda a: _parts(a) if _is_complex(a) else a, tree)
 
 
 def split_like(vector: Any, like: Any) -> Any:
-    """`vector` with `Parts` wherever `like` has them, also if its own leaf is real there."""
+    """`vector` with `RealAndImag` wherever `like` has them, also if its own leaf is real there."""
     tree: Any
     nodes, tree = jax.tree.flatten(like, is_parts)
     if not any(map(is_parts, nodes)):
@@ -50,7 +50,7 @@ def split_like(vector: Any, like: Any) -> Any:
     return tree.unflatten(_parts(a) if is_parts(node) else a for node, a in pairs)
 
 
-def _whole(parts: Parts) -> Any:
+def _whole(parts: RealAndImag) -> Any:
     if isinstance(parts.real, jax.ShapeDtypeStruct):
         return parts.real.update(dtype=jnp.promote_types(parts.real.dtype, jnp.complex64))
     return None if parts.real is None else lax.complex(*parts)

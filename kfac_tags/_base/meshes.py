@@ -40,7 +40,7 @@ def without_shardings(tree: Any) -> Any:
 
 
 def sharding_of(a: Any) -> NamedSharding | None:
-    """That of `a` on a mesh, if it is known. Inside `jit`, only explicit axes show."""
+    """The sharding of `a`, if it is known. Inside `jit`, only explicit axes show."""
     if isinstance(a, jax.core.Tracer):
         return jax.typeof(a).sharding if jax.typeof(a).sharding.mesh.explicit_axes else None
     sharding = getattr(a, "sharding", None)

@@ -22,10 +22,10 @@ from kfac_tags.blocks.formats import check_format, if_known
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
 from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.estimation.per_example.squares import Parts
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.kernels.stacks import map_stacked
 
-Parts = dict[str, Array]  # by the name of each block and each diagonal
 _RESOLUTION = 4  # machine epsilons of the largest eigenvalue, below which one is only rounding
 
 
@@ -97,7 +97,7 @@ def _products(operator: Operator, rows: Array) -> Array:
 
 
 def _diagonal(layout: Layout, spectrum: Spectrum) -> dict[int, Array]:
-    """That of the matrix with this `spectrum`."""
+    """The diagonal of the matrix with this `spectrum`."""
 
     def of_block(block: Block) -> Array:
         squares = Kronecker.of([a**2 for a in spectrum.bases[block.name]])
@@ -145,9 +145,9 @@ class BlockOperator(Operator):
         return _compiled(_apply, self.layout, self.spectrum()._replace(values=values), leaves)
 
     def _powers(self, damping: Any, power: float) -> tuple[Parts, Parts | None]:
-        """Those of the damped eigenvalues, and ones for those that are lost in the rounding.
+        """A `power` of the damped eigenvalues, and a mask of those that are lost in the rounding.
 
-        The second is None if there is known to be none. The last results are kept, for a solver
+        The mask is None if it is known to be empty. The last results are kept, for a solver
         asks again and again.
         """
         is_known = _is_concrete((self, damping))
@@ -220,7 +220,7 @@ class BlockOperator(Operator):
         return self._power("sample", self.noise(key), damping, -0.5)
 
     def eigenvalues(self) -> dict[str, Array]:
-        """Those of each block and diagonal. Holes and elements of other blocks have zeros."""
+        """The eigenvalues of each block and diagonal, with zeros where it holds no parameter."""
         layout, values = self.layout, self.spectrum().values
         names = ((i, layout.names[i]) for i in layout.diagonals)
         return values | {

@@ -110,7 +110,7 @@ class Fitting:
         return Fitted(EigenOperator(layout, version, spectrum), found.divisor, tally, counts)
 
     def tally(self, observations: Observations) -> tuple[Tally, Counts]:
-        """That of all batches, and their counts, from a pass of their own."""
+        """The weights and the counts of the loss values in all batches, from an extra reading."""
         self._stream.reads_again = True
         found = self.add_up(lambda *_: (None, None), (), observations)
         return found.mean()[1], found.sums[2]
@@ -128,7 +128,10 @@ class Fitting:
         observations: Observations | None,
         with_effects: bool = False,
     ) -> Weighted:
-        """The means of `statistic` with the tally, and its sums with two counts of loss values."""
+        """Reads all batches, and adds up the results of `statistic`.
+
+        The result's means are `(means, tally)`, and its sums `(sums, loss values, counts)`.
+        """
         given = self._params, self.whole, self._key, shared, observations
         of_batch = functools.partial(self._compiled, statistic, with_effects, given)
         return self._joining.add_up(self._params, self._stream, of_batch)

@@ -9,7 +9,7 @@ from kfac_tags.tracer.graph import Graph, Node, Var
 
 
 def node_flops(node: Node) -> int:
-    """Those of one node, without its bodies."""
+    """The FLOPs of one node, without its bodies."""
     if node.name == "dot_general":
         contracted = node.params["dimension_numbers"][0][0]
         return 2 * node.outputs[0].size * math.prod(node.inputs[0].shape[i] for i in contracted)
@@ -33,7 +33,7 @@ def running_bodies(node: Node) -> list[Graph]:
 
 
 def count_flops(graph: Graph, needed: set[Var]) -> int:
-    """Those of the nodes with a `needed` result. A branch counts as its dearest body."""
+    """The FLOPs of the nodes with a `needed` result. A branch counts as its dearest body."""
     total = 0
     for node in graph.nodes:
         if not needed.isdisjoint(node.outputs):

@@ -137,7 +137,7 @@ def _energy_scale(hamiltonian: Any) -> float:
 
 @jax.jit
 def _deviation(states: Array, connected: Array, elements: Array) -> Array:
-    """That of the eigenvalues of a matrix, from the `elements` of some of its rows."""
+    """The standard deviation of a matrix's eigenvalues, from the `elements` of some rows."""
     is_diagonal = (connected == states[:, None]).all(-1)
     beside = jnp.where(is_diagonal, 0, abs(elements) ** 2).sum(1).mean()
     return jnp.sqrt(jnp.where(is_diagonal, elements, 0).sum(1).var() + beside)

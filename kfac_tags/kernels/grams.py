@@ -20,7 +20,7 @@ Layer = tuple[Array, Array]  # inputs and cotangents, [sample, repeat, group, fe
 
 
 class Gradients(NamedTuple):
-    """Those of some samples. A layer's is the sum over the repeats of its sides' outer products."""
+    """Some samples' gradients. A layer's sums the outer products of its sides over the repeats."""
 
     layers: list[Layer]
     columns: list[Array]  # [sample, n]: parts that are given as they are

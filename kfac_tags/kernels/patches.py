@@ -53,7 +53,7 @@ def _by_lines(conv: kinds.Conv, x: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def _by_shifts(conv: kinds.Conv, x: Array, mask: Array) -> tuple[Array, Array]:
-    """The same for a stride of 1, and a mask that is the same in every line.
+    """`_by_lines` for a stride of 1, and a mask that is the same in every line.
 
     The product of two lines of the input is the same wherever in the window they lie. So it is
     computed once, and each block of the factor is a sum of such products.

@@ -14,7 +14,8 @@ from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.factors import Dense
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.estimation.analysis.analyser import Analyser, fallback_message
-from kfac_tags.estimation.analysis.analysis import Analysis, analyse
+from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.estimation.options import Purpose
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.optim.orthogonal import starts
 from kfac_tags.optim.orthogonal.roles import assign_roles
@@ -249,9 +250,9 @@ def explain(loss: Callable[..., Any], params: Any, *args: Any, **options: Any) -
         [("['b']", '5x5 * 2x2'), ("['w']", '5x5 * 2x2')]
     """
     loss, params, batch, chosen = bind(loss, params, args, options)
-    batch = Analyser(loss, chosen).first_part(params, batch)
-    shapes, batch = meshes.without_shardings((params, batch))
-    analysis = analyse(loss, shapes, batch, chosen)
+    analyser = Analyser(loss, chosen, needs_blocks=False, purpose=Purpose.TRAINING)
+    shapes, batch = meshes.without_shardings((params, analyser.first_part(params, batch)))
+    analysis = analyser(shapes, batch)
     if analysis.options.strict and analysis.fallbacks:
         raise FallbackError(fallback_message(analysis, analysis.fallbacks))
     return Report(analysis, shapes, batch, params)

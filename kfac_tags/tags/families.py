@@ -250,7 +250,7 @@ class Convex(Family):
 
 @dataclasses.dataclass(frozen=True)
 class ConvexOfVector(Convex):
-    """The same for a function of the whole last axis."""
+    """A convex loss that is a function of the whole last axis."""
 
     event_ndim = 1
 

@@ -49,7 +49,7 @@ class _Call(NamedTuple):
         return of_moving
 
     def tangents(self, way: Way | None, args: Sequence[Any], dots: Arrays) -> Arrays:
-        """Those of the floating-point results. With no `way`, JAX's own."""
+        """The tangents of the floating-point results. With no `way`, JAX's own."""
         at, function = [args[i] for i in self.moving], self.function(args)
         if way is Way.BODY:
             function = self.function(args, lambda *a: run(self.node.bodies[0], a)[0])

@@ -16,8 +16,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.estimation.analysis.analysis import analyse
-from kfac_tags.estimation.options import Options
+from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
 from tests.graph_matcher.loss_spellings import CLASSES, TWINS, pick
@@ -423,7 +423,9 @@ TANGLED = {
 )
 def test_terms_add_up_to_the_gradient(group):
     def of_terms(loss, params, batch):
-        forward = Forward(analyse(loss, params, batch, Options()), params, batch)
+        forward = Forward(
+            Analyser(loss, Options(), False, Purpose.TRAINING)(params, batch), params, batch
+        )
         pairs = zip(forward.signed_weights, probes.gradients(forward))
         cotangents = [(w.reshape(w.shape + (1,) * (g.ndim - w.ndim)) * g,) for w, (g,) in pairs]
         return [list(found.values()) for found in (forward.pull(cotangents)[0], forward.gradient)]

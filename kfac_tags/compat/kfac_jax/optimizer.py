@@ -264,7 +264,7 @@ class Optimizer:
 
 
 def _mean(count: int, total: Array, last: Array) -> Array:
-    """That of the burn-in's results. Keys and flags have none, so the last one stands."""
+    """The mean of the burn-in's states. Keys and flags have none, so the last one stands."""
     return (total / count).astype(last.dtype) if _is_number(last) else last
 
 

@@ -18,7 +18,13 @@ from kfac_tags._base.errors import ConvergenceWarning, warn
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.bayes.linearised import Linearised
-from kfac_tags.curvature.bayes.spreads import Curvature, Spectra, Spread, by_element, spread_of
+from kfac_tags.curvature.bayes.spreads import (
+    FittedCurvature,
+    Spectra,
+    Spread,
+    by_element,
+    spread_of,
+)
 from kfac_tags.estimation.per_example.squares import Parts
 from kfac_tags.kernels.products import matmul
 
@@ -32,7 +38,7 @@ _STALE = 0.03  # the relative change of the loss after which the curvature is fi
 class Fit(NamedTuple):
     """What the evidence depends on, at the parameters that are taken for the mode."""
 
-    curvature: Curvature  # of the mean of the loss values
+    curvature: FittedCurvature  # of the mean of the loss values
     observations: Array  # the number of loss values
     total: Array  # their sum
     mode: Array  # the trained leaves, as a vector
@@ -49,7 +55,7 @@ class Fit(NamedTuple):
         return spread_of(self.curvature, self.scale, self.priors)
 
     def spectra(self) -> Spectra:
-        """Those of `spread`, through which the evidence has its true first derivatives."""
+        """The curvature's eigenvalues by layer, with the evidence's true first derivatives."""
         scale, priors = lax.stop_gradient((self.scale, self.priors))
         found = spread_of(self.curvature, scale, priors).spectra(priors)
         return {name: (self.scale / scale * a, shares) for name, (a, shares) in found.items()}
@@ -61,7 +67,7 @@ class Fit(NamedTuple):
 
 
 def log_determinant(fit: Fit) -> Array:
-    """That of the posterior's precision, less the prior's."""
+    """The log-determinant of the posterior's precision, less that of the prior's."""
     terms = (
         (shares * jnp.log1p(a / fit.priors[k])).sum() for k, (a, shares) in fit.spectra().items()
     )

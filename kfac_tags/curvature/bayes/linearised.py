@@ -17,7 +17,7 @@ from kfac_tags._base import meshes
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
-from kfac_tags.curvature.bayes.spreads import Curvature, Eigenpairs
+from kfac_tags.curvature.bayes.spreads import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
 from kfac_tags.curvature.fitting import Fitted, Fitting
 from kfac_tags.curvature.joining import Weighted
@@ -64,7 +64,9 @@ class Linearised:
         add_up = functools.partial(self._fitting.add_up, _products, observations=self._at(shift))
         return lambda rows: _scaled(add_up(rows), self._scale)[0]
 
-    def curvature(self, method: str, rank: int | None, shift: Array | None = None) -> Curvature:
+    def curvature(
+        self, method: str, rank: int | None, shift: Array | None = None
+    ) -> FittedCurvature:
         """The Gauss-Newton matrix in the form of a `method`."""
         version, layout = self._first.operator.format, self.layout
         if method in ("kfac", "ekfac"):

@@ -12,7 +12,7 @@ from kfac_tags._base.errors import check_choice, check_number, here
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.bayes.linearised import Linearised
-from kfac_tags.curvature.bayes.spreads import Curvature, Eigenpairs
+from kfac_tags.curvature.bayes.spreads import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.operators import MAX_BASIS_BYTES, MOST_DECOMPOSED
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.graph_matcher.facts import loss_inputs
@@ -51,7 +51,7 @@ def check_method(method: str | None, rank: Any, mode: str | None, layout: Layout
 
 def most_exact(
     model: Linearised, analysis: Analysis, count: Array, is_normal: bool
-) -> tuple[str, int | None, Curvature]:
+) -> tuple[str, int | None, FittedCurvature]:
     """The default method, its rank and its curvature, for `count` loss values in all.
 
     Eigenpairs are taken only if they leave nothing out. A truncated matrix would give the other

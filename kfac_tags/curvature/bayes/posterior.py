@@ -18,7 +18,7 @@ from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature.bayes import evidence, predictive
 from kfac_tags.curvature.bayes.predictive import Centred, Predictive
-from kfac_tags.curvature.bayes.spreads import Curvature, Spread, quadratic_form, spread_of
+from kfac_tags.curvature.bayes.spreads import FittedCurvature, Spread, quadratic_form, spread_of
 from kfac_tags.curvature.operators import check_like
 from kfac_tags.kernels.products import widened
 from kfac_tags.tags.penalties import as_penalty
@@ -42,7 +42,7 @@ class Posterior:
     """
 
     mean: Any
-    curvature: Curvature  # of the mean of the loss values
+    curvature: FittedCurvature  # of the mean of the loss values
     count: Array  # the loss values, each of which is one observation
     total: Array  # their sum
     priors: dict[str, Array]
@@ -60,7 +60,7 @@ class Posterior:
 
     @property
     def prior_precision(self) -> dict[str, Array]:
-        """By the path of each layer's weight."""
+        """The prior precision of each layer, by the path of its weight."""
         return dict(self.priors)
 
     @property
@@ -92,7 +92,7 @@ class Posterior:
         return jnp.ones_like(self.variance)
 
     def _multiple(self, noise: Array) -> Array:
-        """The one number that `noise` is of that of the fit."""
+        """The ratio of `noise` to the noise of the fit, which must be the same for all outputs."""
         unit = self._unit()
         if noise.size == unit.size == 1:
             return noise.reshape(())
@@ -259,7 +259,7 @@ class Posterior:
         return self._of_outputs(statistic, model, x, micro_batch_size, keys)
 
     def covariance(self, model: Model, x: Any) -> Array:
-        """That of all outputs of the linearised model, shaped `model(params, x).shape * 2`."""
+        """The covariance of the linearised model's outputs, shaped `model(params, x).shape * 2`."""
         return self._evaluate(predictive.covariance, model, predictive.Cutting(), x)
 
     def probabilities(
@@ -304,7 +304,7 @@ class Posterior:
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 @lenient_methods
 class NoisesPosterior(Posterior):
-    """One with a noise for each output. Its residuals and its curvature are in units of those."""
+    """A posterior with a noise for each output, in whose units it keeps residuals and curvature."""
 
     noises: Array  # at the fit; `variance` is a common factor of their squares
     log_noises: Array  # their logarithms, summed over the observations
@@ -322,7 +322,7 @@ class NoisesPosterior(Posterior):
 
 
 def _keys(samples: int | None, key: Any) -> Array | None:
-    """One for each draw."""
+    """A key for each draw, or None if no draws are asked for."""
     if samples is None and key is None:
         return None
     check_count("samples", samples)

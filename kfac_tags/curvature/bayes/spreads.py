@@ -41,7 +41,7 @@ class Eigenpairs:
     vectors: Array  # [rank, trained parameter]
 
 
-Curvature = BlockOperator | Eigenpairs
+FittedCurvature = BlockOperator | Eigenpairs
 
 
 class BlockSpread(NamedTuple):
@@ -166,7 +166,7 @@ def by_element(layout: Layout, numbers: Parts) -> Array:
     return layout.ravel(leaves)
 
 
-def spread_of(curvature: Curvature, scale: Array, priors: Parts) -> Spread:
+def spread_of(curvature: FittedCurvature, scale: Array, priors: Parts) -> Spread:
     """The covariance `(scale · curvature + priors)⁻¹`."""
     if isinstance(curvature, Eigenpairs):
         return _whitened(curvature, scale, priors)
@@ -188,7 +188,7 @@ def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankSpread:
     return RankSpread(Eigenpairs(pairs.layout, pairs.format, *found), priors)
 
 
-def quadratic_form(curvature: Curvature, leaves: Leaves) -> Array:
+def quadratic_form(curvature: FittedCurvature, leaves: Leaves) -> Array:
     """`vᵀ curvature v`, for the vector of the trained `leaves`."""
     if isinstance(curvature, Eigenpairs):
         along = matmul(curvature.vectors, curvature.layout.ravel(leaves))

@@ -32,7 +32,7 @@ def _is_cut(block: Block, rank: int | None) -> bool:
 
 
 def count_bytes(layout: Layout, rank: int | None) -> int:
-    """Those of one query's direction."""
+    """The bytes of one query's direction."""
     sizes = [_size(block, rank) for block in layout.blocks]
     sizes += [math.prod(layout.shapes[i]) for i in layout.diagonals]
     return sum(sizes) * layout.dtype.itemsize

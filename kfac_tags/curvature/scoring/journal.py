@@ -82,7 +82,7 @@ class Journal:
         self._is_trusted = not any(self._folder.glob("scores-*.npz"))
 
     def scores(self, group: int, number: int, batch: Any, score: Callable[[], Array]) -> np.ndarray:
-        """Those of batch `number` for a `group` of queries: as stored, or else from `score`."""
+        """The scores of batch `number` for a `group` of queries: stored, or from `score`."""
         path, digest = self._folder / f"scores-{group}-{number}.npz", _digest((self._job, batch))
         stored, rounding = _read(path), self._rounding(batch)
         coarser = max(rounding, float(stored.get("rounding", 0)))

@@ -59,7 +59,7 @@ class Analyser:
 
     @functools.cached_property
     def for_examples(self) -> "Analyser":
-        """One that reports no fallback, and is called outside any `shard_map`."""
+        """An analyser for scoring examples: it reports no fallback, and has no `axis_name`."""
         return Analyser(self.loss, dataclasses.replace(self.options, axis_name=None), False)
 
     def for_batch(self, params: Any, batch: Any) -> Analysis:
@@ -89,7 +89,7 @@ class Analyser:
         return not empty.isdisjoint(splitter.examples.leaves)
 
     def first_part(self, params: Any, batch: Any) -> Any:
-        """The shapes that the loss is called with."""
+        """The batch that the loss is called with: `batch`, or the shapes of one micro-batch."""
         self.expect(params, batch)
         plan = self.micro_batches(params, batch)
         if plan.count == 1:

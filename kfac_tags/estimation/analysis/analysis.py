@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from kfac_tags._base import paths
-from kfac_tags._base.meshes import without_shardings
 from kfac_tags.blocks.layout import Layout, make_layout
-from kfac_tags.estimation.analysis.losses import Program, find_losses, no_loss_error
-from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.analysis.losses import Program
+from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
@@ -217,13 +216,6 @@ class Analysis:
         return not self.match.facts.data.isdisjoint(use.node.inputs)
 
 
-def analyse(loss: LossFunction, params: Any, batch: Any, options: Options) -> Analysis:
-    """Finds the losses and the layers of `loss`. Raises `NoLossError` if it has no loss."""
-    params, batch = without_shardings((params, batch))
-    program = find_losses(loss, params, batch, options, Purpose.TRAINING)
-    return match_layers(loss, program, params, options)
-
-
 def match_layers(
     loss: LossFunction, program: Program, params: Any, options: Options, by_sample: bool = False
 ) -> Analysis:
@@ -232,8 +224,6 @@ def match_layers(
     Args:
         by_sample: whether the caller needs each sample's gradient of all parameters.
     """
-    if not program.tags:
-        raise no_loss_error(loss, program)
     graph, trained, has_objective = program.graph, program.params, program.has_objective
     leaves = graph.inputs[: len(program.names)]
     generic = paths.select("diagonal", options.diagonal, params).intersection(trained)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from kfac_tags._base.devices import Devices
 from kfac_tags.estimation.analysis.analyser import Analyser
 from kfac_tags.estimation.splitting.divisors import SUM, Weight
-from kfac_tags.estimation.splitting.parts import Located, Part, PartProgram, Totals
+from kfac_tags.estimation.splitting.parts import Located, Part, PartProgram, WholeSums
 from kfac_tags.estimation.splitting.splitter import Splitter
 from kfac_tags.tracer.interpreter import run
 
@@ -28,7 +28,7 @@ class Whole:
     """What is known of the batch that holds all those of a stream. It may be nothing yet."""
 
     examples: int | None = None
-    totals: Totals = dataclasses.field(default_factory=dict)
+    totals: WholeSums = dataclasses.field(default_factory=dict)
 
 
 class Partition:
@@ -61,7 +61,7 @@ class Partition:
             total = self.examples
         if (self.is_split or total) and not as_written:
             self.plan = self.splitter.plan(self.shards, total)
-        self._totals, self._aux_totals, self._own_total = self._whole.totals, Totals(), None
+        self._totals, self._aux_totals, self._own_total = self._whole.totals, WholeSums(), None
         if self.plan.programs and self._whole.examples is None:
             self._totals = self._find_totals(lambda p: p.scalar, self.devices.sum, self.shards)
             if divisor and divisor.totals:
@@ -76,7 +76,7 @@ class Partition:
 
     @property
     def examples(self) -> int:
-        """Those of all devices."""
+        """The number of examples on all devices together."""
         return self.splitter.examples.size * self.shards
 
     @property
@@ -100,8 +100,8 @@ class Partition:
 
     def _find_totals(
         self, choose: Callable[[PartProgram], Any], across: Callable[[Any], Any], shards: int
-    ) -> Totals:
-        totals = Totals()
+    ) -> WholeSums:
+        totals = WholeSums()
         for numbers in choose(self._program).pooling.rounds:
             totals |= across(
                 self._sums(choose, numbers, totals, self.splitter.examples.size * shards)
@@ -109,11 +109,11 @@ class Partition:
         return totals
 
     def _sums(
-        self, choose: Callable[[PartProgram], Any], numbers: list[int], known: Totals, total: int
-    ) -> Totals:
+        self, choose: Callable[[PartProgram], Any], numbers: list[int], known: WholeSums, total: int
+    ) -> WholeSums:
         """This device's share of some sums of `total` examples. XLA drops all other work."""
 
-        def of_part(index: Index, size: int) -> tuple[None, Totals]:
+        def of_part(index: Index, size: int) -> tuple[None, WholeSums]:
             assert self.plan.programs
             program = self.plan.programs[size]
             located: Located = choose(program)
@@ -128,14 +128,14 @@ class Partition:
         combined = choose(self._program).combined
         return {i: combined(i, [stack[i] for stack in stacks], shares) for i in numbers}
 
-    def round(self, number: int) -> Totals:
+    def round(self, number: int) -> WholeSums:
         """This batch's share of the totals that a stream finds in its pass of that `number`."""
         numbers, total = self._program.scalar.pooling.rounds[number], self._whole.examples
         assert total is not None
         return self.devices.sum(self._sums(lambda p: p.scalar, numbers, self._totals, total))
 
     def stacked(self, results: list[Any]) -> list[Any]:
-        """The second results of `in_turn`, with a leading axis of parts even if there is one."""
+        """The stacked results of `in_turn`, with a leading axis even for a single part."""
         if self.plan.count > 1:
             return results
         return jax.tree.map(lambda a: jnp.asarray(a)[None], results)

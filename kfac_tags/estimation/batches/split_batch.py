@@ -69,13 +69,13 @@ class SplitBatch:
         )
 
     def with_effects(self) -> "SplitBatch":
-        """The same, but with forward passes that have the loss's effects. A step has only one."""
+        """A copy whose forward passes run the loss's side effects. A step uses it only once."""
         batch = copy.copy(self)
         batch._without_effects = False
         return batch
 
     def keeping(self, with_effects: bool = True) -> "SplitBatch":
-        """The same, with the forward pass run now and kept. Micro-batches cannot keep theirs."""
+        """A copy that runs its forward pass now and reuses it, unless it has micro-batches."""
         batch = copy.copy(self)
         if self._plan.count == 1:
             batch.kept = (self.with_effects() if with_effects else self).first()

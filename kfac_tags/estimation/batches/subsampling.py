@@ -45,7 +45,7 @@ def _needs(analysis: Analysis, layout: Layout) -> dict[Use, float]:
 
 
 def _rows(analysis: Analysis, use: Use) -> float:
-    """Those of each group. An expert is taken to get half of an equal share."""
+    """The rows of each group of `use`. An expert is taken to get half of an equal share."""
     if use in analysis.batch_axes.reduced:
         return analysis.batch_axes.reduced[use].size
     groups, _, outputs = use.source.shape

@@ -140,7 +140,10 @@ class _Meter:
         return dict(blocks)
 
     def _pool(self, term: _Term, of: Callable[[Use], Array]) -> Array:
-        """The rows `of` the uses of a term. Under "reduce", those of one example become one row."""
+        """Concatenates the rows that `of` gives for each use of a term.
+
+        Under sharing="reduce", the rows of one example are added up first.
+        """
         reduced = [
             rows.by_example(of(use), self.reduced[use]).sum(1)
             for use in term.uses
@@ -168,7 +171,7 @@ class _Meter:
         return self._pool(term, of)
 
     def _input_rows(self, term: _Term, masks: Masks, power: float = 0.5) -> Array:
-        """The rows that count, times a `power` of their weights."""
+        """The layer's inputs, with zeros for padding, times a `power` of their samples' weights."""
 
         def of(use: Use) -> Array:
             inputs = rows.inputs(use, self.forward.input_of(use))
@@ -182,7 +185,7 @@ class _Meter:
         return pooled if weights is None else pooled * weights[..., None] ** power
 
     def _row_weights(self, term: _Term, masks: Masks) -> Array | None:
-        """[row, group], if the samples have weights of their own."""
+        """The weight [row, group] of each row's sample, or None if all samples weigh the same."""
         own = {use: row_weights(self.forward, use) for use in term.uses}
         if all(a is None for a in own.values()):
             return None
@@ -238,7 +241,12 @@ class _Meter:
     def _parts(
         self, gradient: Leaves, sites: Sites, over_rows: Callable[[Array], Array], power: int
     ) -> Iterator[tuple[int, Array]]:
-        """For each use of a diagonal's leaf: `over_rows`, which has that `power`, of its rows."""
+        """Reduces the rows' gradients of each parameter that has a diagonal, one use at a time.
+
+        Args:
+            over_rows: adds up gradients [row, ...], or their squares.
+            power: 1 or 2, as `over_rows` is linear or quadratic. Constant gains enter with it.
+        """
         if not self.layout.diagonals:
             return
         # Passes have independent signs or columns, so the square of the batch's total gradient
@@ -262,7 +270,7 @@ class _Meter:
         yield from ((leaf, over_rows(each)) for leaf, each in examples.items())
 
     def _scores(self, mean: centring.MeanScore, counts: list[Array]) -> Scores:
-        """The vectors whose outer products are the share of the batch's `mean` score."""
+        """The batch's `mean` score in each factor, whose outer product centring subtracts."""
 
         samples = jnp.asarray(mean.weights.size, self.dtype)
         if not self.forward.analysis.options.keep_zero_rows:

@@ -22,7 +22,7 @@ from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.tags.families import Loss
 from kfac_tags.tracer.graph import Var
 
-Parts = list[tuple[int, bool]]  # a shape, and whether the indices of each axis share a pass
+AxisParts = list[tuple[int, bool]]  # a shape, and whether the indices of each axis share a pass
 
 
 def signs(key: Array, like: Array) -> Array:
@@ -58,19 +58,19 @@ def empirical(forward: Forward, key: Array) -> Cotangents:
     return scaled(forward, list(map(weighted, forward.losses, gradients(forward))), sign)
 
 
-def _passes(parts: Parts | None) -> int:
+def _passes(parts: AxisParts | None) -> int:
     return 0 if parts is None else math.prod(n for n, shared in parts if not shared)
 
 
-def example_parts(shape: tuple[int, ...], subaxis: Subaxis | None) -> Parts:
+def example_parts(shape: tuple[int, ...], subaxis: Subaxis | None) -> AxisParts:
     """Only the examples share a pass."""
     size = subaxis.size if subaxis else 1
     inner = subaxis.stride * math.prod(shape[subaxis.axis + 1 :]) if subaxis and size > 1 else 1
     return [(math.prod(shape) // (size * inner), False), (size, True), (inner, False)]
 
 
-def _exact_parts(analysis: Analysis, by_example: bool) -> list[Parts | None]:
-    def parts(var: Var, number: int) -> Parts:
+def _exact_parts(analysis: Analysis, by_example: bool) -> list[AxisParts | None]:
+    def parts(var: Var, number: int) -> AxisParts:
         if by_example:
             return example_parts(var.stacked_shape, analysis.batch_axes.examples.of_loss[number])
         return analysis.batch_axes.independent(
@@ -95,7 +95,7 @@ def _exact(forward: Forward, by_example: bool = False) -> tuple[int, Callable[[A
     every = _exact_parts(forward.analysis, by_example)
     starts = list(itertools.accumulate(map(_passes, every), initial=0))
 
-    def column(parts: Parts | None, index: Array, like: Array) -> Array:
+    def column(parts: AxisParts | None, index: Array, like: Array) -> Array:
         if parts is None:
             return jnp.zeros_like(like)
         one = jax.nn.one_hot(index, _passes(parts), dtype=like.dtype)

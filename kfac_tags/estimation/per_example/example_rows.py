@@ -64,7 +64,7 @@ class ExampleRows:
         return pairs
 
     def sides(self, block: Block, pairs: Pairs) -> Pairs:
-        """From what was `read`, the vectors whose outer products add up to the gradient."""
+        """Turns the result of `read` into vector pairs whose outer products make the gradient."""
         matrix, found = self.matrices[block], []
         for use, (x, g) in zip(matrix.uses, pairs):
             x = rows.features(matrix, use, x, self._layout.dtype)
@@ -72,7 +72,7 @@ class ExampleRows:
         return found
 
     def in_basis(self, block: Block, pairs: Pairs, basis: Kronecker) -> Array:
-        """The coordinates of the gradient of the one example whose `pairs` were `read`."""
+        """One example's gradient in the eigenvectors `basis`, from its inputs and cotangents."""
         sides, sizes = self.sides(block, pairs), block.source.shape[1:]
         repeats = sum(len(a) for a, _ in sides)
         rotates_rows = repeats * sum(n * n for n in sizes) <= math.prod(sizes) * sum(sizes)

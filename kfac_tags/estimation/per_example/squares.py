@@ -51,9 +51,10 @@ class Squares:
         return self._rows.is_complete and all(n == self._rows.count for n in counts)
 
     def __call__(self, cotangents: Cotangents, signed: bool = False) -> Parts:
-        """Where a layer mixes examples, each takes a backward pass of its own.
+        """The squares of the gradients that the losses' `cotangents` give.
 
-        Cotangents that are `signed` at random need none: their cross terms vanish on average.
+        Where a layer mixes examples, each example takes a backward pass of its own. Cotangents
+        that are `signed` at random need none: their cross terms vanish on average.
         """
         params, sites = self._forward.pull(cotangents)
         parts = {b.name: self._of_block(b, sites) for b in self._rows.matrices}

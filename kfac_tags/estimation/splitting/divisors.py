@@ -63,7 +63,7 @@ class Divisor:
 
 
 def find_divisor(pooling: Pooling, values: float) -> Divisor:
-    """That of a loss with so many `values` for each example."""
+    """The divisor of a loss with so many `values` for each example."""
     scaling = pooling.scaling
     found, scales = scaling[pooling.results[0]], scaling.scales_offset
     if found == ONE:

@@ -23,7 +23,7 @@ from kfac_tags.kernels.products import widened
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run
 
-Totals = dict[int, Array]  # some sums of the whole batch, by their numbers
+WholeSums = dict[int, Array]  # some sums of the whole batch, by their numbers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Located:
         ]
         return run(self.pooling.head, [*args, *values], **options)[0]
 
-    def changes(self, args: Sequence[Any], totals: Totals) -> dict[tuple[Node, int], Any]:
+    def changes(self, args: Sequence[Any], totals: WholeSums) -> dict[tuple[Node, int], Any]:
         """The operands that the part reads of the whole batch."""
         if not self.feedback:
             return {}
@@ -129,8 +129,8 @@ class Part:
 
     program: PartProgram
     batch: Any
-    totals: Totals
-    aux_totals: Totals
+    totals: WholeSums
+    aux_totals: WholeSums
     index: Array | None
 
     def loss(self, params: Any) -> Any:

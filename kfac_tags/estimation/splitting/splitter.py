@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def sizes(self) -> list[int]:
-        """Those of all parts."""
+        """The number of examples in each part."""
         return [self.size] * self.whole + [self.rest] * bool(self.rest)
 
     def part(self, batch: Any, index: Array | int, size: int) -> Any:
@@ -125,7 +125,7 @@ class Splitter:
         return self._surveyed[0]
 
     def _growth(self, size: int) -> Growth | Coupling:
-        """The loss on `size` examples, beside that on a number which is traced anyway."""
+        """Compares the loss on `size` examples with its graph at a size that is traced anyway."""
         if size not in self._growths:
             known = (n for n in (self._options.micro_batch_size, self.examples.size) if n)
             twin_size = int(next((n for n in known if 1 < n < size), 2 * size))

@@ -19,7 +19,7 @@ from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
 from kfac_tags.tracer.primitives import LAYOUT, SLICES
 
-Parts = tuple[Var | None, Var | None]  # of a weight; None is a part that is zero
+WeightParts = tuple[Var | None, Var | None]  # of a weight; None is a part that is zero
 _BILINEAR = {
     "dot_general": lax.dot_general_p,
     "conv_general_dilated": lax.conv_general_dilated_p,
@@ -50,7 +50,7 @@ class _Rewriter:
 
     def __init__(self, facts: Facts) -> None:
         self._facts, self.nodes = facts, list[Node]()
-        self._weights: dict[Var, Parts] = {}
+        self._weights: dict[Var, WeightParts] = {}
         self._stacked: dict[Var, Var] = {}  # the results of layers, as [part, ...]
 
     def visit(self, node: Node) -> Var | None:
@@ -72,11 +72,11 @@ class _Rewriter:
     def _emit(self, function: Callable[..., Any], inputs: list[Var], like: Node) -> Var:
         return emit(function, inputs, like, self.nodes)
 
-    def _parts(self, node: Node) -> Parts | None:
-        """Those of the result of `node`, if it only assembles, moves or scales a weight."""
+    def _parts(self, node: Node) -> WeightParts | None:
+        """The parts of the result of `node`, if it only assembles, moves or scales a weight."""
         (result,), first = node.outputs, node.inputs[0]
 
-        def each(function: Callable[[Array], Array], parts: Parts) -> Parts:
+        def each(function: Callable[[Array], Array], parts: WeightParts) -> WeightParts:
             real, imag = (part and self._emit(function, [part], node) for part in parts)
             return real, imag
 
@@ -98,7 +98,7 @@ class _Rewriter:
             return real, imag
         return None
 
-    def _scaled(self, node: Node, weight: Var) -> Parts | None:
+    def _scaled(self, node: Node, weight: Var) -> WeightParts | None:
         """The parts of a weight times a real or an imaginary constant, as in `1j * imag`."""
         factor = node.inputs[node.inputs[0] is weight]
         if factor.size != 1 or not self._facts.is_fixed(factor):

@@ -54,7 +54,7 @@ def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
 
 
 def _positive_part(matrix: Array) -> Array:
-    """That of a 2 × 2 `matrix`, made symmetric. A closed form spares an accelerator its solver."""
+    """The positive part of a 2 × 2 `matrix`, in a closed form that needs no eigenvalue solver."""
     size = jnp.abs(matrix).max()
     unit = (matrix + matrix.T) / 2 * reciprocal(size)
     square, area = matmul(unit, unit), jnp.abs(unit[0, 0] * unit[1, 1] - unit[0, 1] ** 2)

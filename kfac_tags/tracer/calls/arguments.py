@@ -203,7 +203,7 @@ def _needed_arguments(function: Any) -> int | None:
 def parameters(
     function: Callable[..., Any], follow_wrapped: bool = True
 ) -> list[inspect.Parameter]:
-    """Those of `function`, as far as it shows them."""
+    """The parameters in the signature of `function`, or none if it has no signature."""
     try:
         return list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
     except (TypeError, ValueError):  # It is built in, or no function.

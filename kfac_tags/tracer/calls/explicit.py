@@ -27,7 +27,7 @@ _SHARDINGS = ("out_sharding", "sharding")
 class ShardedLoss:
     """`loss(params, batch)`, which also takes arrays that have lost their explicit shardings.
 
-    Complex parameters come as their `Parts`.
+    Complex parameters come as their real and imaginary parts.
     """
 
     def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
