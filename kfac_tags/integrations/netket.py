@@ -62,10 +62,11 @@ class VMC(nk.driver.AbstractDriver):
         _check_problem(hamiltonian, variational_state)
         check_choice("rule", rule, _RULES)
         super().__init__(variational_state, minimized_quantity_name="Energy")
-        self._hamiltonian, model = hamiltonian.collect(), variational_state.model
+        # Only this function of the state serves the models of every framework.
+        self._hamiltonian, log_psi = hamiltonian.collect(), variational_state._apply_fun
 
         def loss(params: Any, samples: Array, deviations: Array, rest: Any) -> Array:
-            log_p = log_density(2 * model.apply({"params": params, **rest}, samples), centre=True)
+            log_p = log_density(2 * log_psi({"params": params, **rest}, samples), centre=True)
             return (deviations.conj() * log_p).real.mean()
 
         peak = _RULES[rule]["learning_rate"] / _energy_scale(self._hamiltonian)
@@ -83,7 +84,7 @@ class VMC(nk.driver.AbstractDriver):
         """The shapes of the samples and of their local energies, without sampling."""
         state = self.state
         samples = jax.ShapeDtypeStruct((state.n_samples, state.hilbert.size), state.sampler.dtype)
-        log_psi = jax.eval_shape(state.model.apply, state.variables, samples)
+        log_psi = jax.eval_shape(state._apply_fun, state.variables, samples)
         dtype = jnp.result_type(log_psi.dtype, self._hamiltonian.dtype)
         return samples, jax.ShapeDtypeStruct(log_psi.shape, dtype)
 

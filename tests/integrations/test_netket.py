@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[2]
 CHECKS = """
 import jax, numpy as np, pytest
+from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 exact = np.linalg.eigvalsh(hamiltonian.to_dense())[0]
@@ -36,8 +37,18 @@ np.testing.assert_allclose(ravel_pytree(step)[0], expected, atol=1e-8)
 steps = [first_step(c * hamiltonian, rule="natural", norm_constraint=None)[1] for c in (1, 1e3)]
 np.testing.assert_allclose(*(ravel_pytree(a)[0] for a in steps), atol=1e-8)
 
+class Linear(nnx.Module):
+    def __init__(self):
+        self.w = nnx.Param(jax.numpy.ones(8) / 4)
+
+    def __call__(self, x):
+        return x @ self.w[...]
+
+model = Linear()
+assert (ravel_pytree(first_step(hamiltonian)[1])[0] != 0).all()
+
 with pytest.raises(TypeError, match="MCState"):
-    VMC(hamiltonian, variational_state=nk.vqs.FullSumState(hilbert, model))
+    VMC(hamiltonian, variational_state=nk.vqs.FullSumState(hilbert, nk.models.RBM()))
 """
 
 

@@ -16,7 +16,7 @@ from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.curvature.bayes.evidence import ModeSearch
-from kfac_tags.curvature.bayes.linearised import Linearised
+from kfac_tags.curvature.bayes.linearised import BY_BLOCKS, Linearised
 from kfac_tags.curvature.bayes.methods import check_method, most_exact
 from kfac_tags.curvature.bayes.posterior import (
     NoisesPosterior,
@@ -123,7 +123,7 @@ def laplace(
     stream.reads_again = True
     if mode is None and probes.count_passes(analysis, method == "ekfac") > MOST_EXACT_PASSES:
         trial = dataclasses.replace(trial, mode="sampled")
-    analyser = Analyser(loss, trial, method not in ("dense", "low_rank"), Purpose.LIKELIHOOD)
+    analyser = Analyser(loss, trial, method in BY_BLOCKS, Purpose.LIKELIHOOD)
     if noise is not None:
         check_noise(noise, likelihood)
     noises = jnp.asarray(noise, analysis.layout.dtype) if np.size(noise) > 1 else None
@@ -144,6 +144,8 @@ def laplace(
         method, rank, curvature = most_exact(model, analysis, count, is_normal)
     else:
         curvature = model.curvature(method, rank)
+    if method in BY_BLOCKS:
+        analyser.report_fallbacks(analyser.for_batch(params, stream.first))
 
     total, logs = count * reciprocal(tally.weights.sum()) * tally.total, counts.logs
     make: Any = Posterior

@@ -26,6 +26,7 @@ from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward, coloured, weighted, whitened
 from kfac_tags.kernels.mapping import map_model
 
+BY_BLOCKS = ("kfac", "ekfac")  # the methods that keep the layers apart
 _ELEMENTS = 2**24  # of the activations' tangents, for the vectors that are taken at once
 
 
@@ -69,7 +70,7 @@ class Linearised:
     ) -> FittedCurvature:
         """The Gauss-Newton matrix in the form of a `method`."""
         version, layout = self._first.operator.format, self.layout
-        if method in ("kfac", "ekfac"):
+        if method in BY_BLOCKS:
             fitted = self._first if shift is None else self._fitting(method, self._at(shift))
             bases, values = fitted.operator.spectrum()
             spectrum = Spectrum(bases, {name: self._scale * a for name, a in values.items()})

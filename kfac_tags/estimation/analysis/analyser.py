@@ -102,19 +102,19 @@ class Analyser:
         if not program.tags:
             return program
         analysis = match_layers(self.loss, program, params, self.options, self._by_sample)
-        new = {path: why for path, why in analysis.fallbacks.items() if path not in self._reported}
-        if new and self._needs_blocks:
-            _report(fallback_message(analysis, new), self.options)
-            self._reported.update(new)
+        if self._needs_blocks:
+            self.report_fallbacks(analysis)
         self.layouts.append(analysis.layout)
         return analysis
 
-
-def _report(message: str, options: Options) -> None:
-    """Warns of a fallback, or raises under `strict`."""
-    if options.strict:
-        raise FallbackError(message)
-    warn(FallbackWarning(message))
+    def report_fallbacks(self, analysis: Analysis) -> None:
+        """Warns of the fallbacks that are new, or raises under `strict`."""
+        new = {path: why for path, why in analysis.fallbacks.items() if path not in self._reported}
+        if new and self.options.strict:
+            raise FallbackError(fallback_message(analysis, new))
+        if new:
+            warn(FallbackWarning(fallback_message(analysis, new)))
+        self._reported.update(new)
 
 
 def check_likelihood(analysis: Analysis) -> None:
