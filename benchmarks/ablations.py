@@ -17,7 +17,7 @@ from jax import lax
 
 from benchmarks import contestant, workloads
 from benchmarks.step_time import alternate
-from kfac_tags.kernels import inverses, patches, products, reductions, stacks
+from kfac_tags.kernels import inverses, patches, reductions, stacks
 from kfac_tags.tracer import chains
 
 
@@ -30,7 +30,6 @@ class Ablation(NamedTuple):
 AUTOENCODER, CONVNET, TRANSFORMER = ({"name": n} for n in ("autoencoder", "convnet", "transformer"))
 ABLATIONS = {
     "Cholesky sweep": Ablation(AUTOENCODER, {inverses._on_cpu: inverses._on_accelerator}),
-    "strips": Ablation(AUTOENCODER, {products.gram: lambda a, few=0: products.outer_sum(a, a)}),
     "patch loops": Ablation(CONVNET, {patches.is_suited: lambda *_: False}),
     "shared patch products": Ablation(CONVNET, {patches._by_shifts: patches._by_lines}),
     "stored residuals": Ablation(TRANSFORMER | {"blocks": 16}, {chains.breaks: lambda _: set()}),
@@ -57,8 +56,9 @@ def replaced(functions: dict[Any, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in modules:
             for old, new in functions.items():
-                if getattr(module, old.__name__, None) is old:
-                    stack.enter_context(mock.patch.object(module, old.__name__, new))
+                name = old.__name__
+                if getattr(module, name, None) is old:
+                    stack.enter_context(mock.patch.object(module, name, new))
         yield
 
 

@@ -5,7 +5,6 @@ Ours runs until it has that energy. Energies are exact sums, which stop the cloc
 """
 
 import argparse
-import itertools
 import time
 from typing import Any
 
@@ -20,7 +19,8 @@ from jax import Array
 from kfac_tags.integrations.netket import VMC
 
 SPINS, FRUSTRATION, WIDTH, STEPS, PERIOD = 16, 0.3, 224, 150, 10
-SETTINGS = list(itertools.product((0.005, 0.015), (1e-4, 1e-3), (0.8,)))  # rate, shift, momentum
+# The rate, the diagonal shift and the momentum.
+SETTINGS = [(rate, 1e-4, 0.8) for rate in (0.005, 0.015, 0.04, 0.1)] + [(0.015, 1e-3, 0.8)]
 
 
 class Network(nn.Module):
@@ -57,9 +57,10 @@ class Chain:
         """The relative error and the seconds, with a rate that falls to a fifth."""
         state, start = self.state(seed), _cold_start()
         tx = optax.sgd(optax.linear_schedule(rate, rate / 5, STEPS))
-        nk.driver.VMC_SR(
-            self.hamiltonian, tx, variational_state=state, diag_shift=shift, momentum=momentum
-        ).run(STEPS, show_progress=False)
+        # On a CPU, the whole Jacobian is a little faster than NetKet's default.
+        settings = {"diag_shift": shift, "momentum": momentum, "on_the_fly": False}
+        driver = nk.driver.VMC_SR(self.hamiltonian, tx, variational_state=state, **settings)
+        driver.run(STEPS, show_progress=False)
         jax.block_until_ready(state.parameters)
         seconds = time.perf_counter() - start
         return self.error(state), seconds

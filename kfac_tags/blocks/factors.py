@@ -27,11 +27,8 @@ class Form(Protocol):
     def label(self, n: int) -> str:
         """How `explain` shows such a factor."""
 
-    def gram(self, rows: Array, few: bool = False) -> Array:
-        """The sum of the outer products of `rows` [row, group, n], as it is stored.
-
-        `few` says that this is too little of a step's work to be worth a longer program.
-        """
+    def gram(self, rows: Array) -> Array:
+        """The sum of the outer products of `rows` [row, group, n], as it is stored."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,8 +118,8 @@ class Dense(Factor):
         return f"{n}x{n}"
 
     @staticmethod
-    def gram(rows: Array, few: bool = False) -> Array:
-        return products.gram(rows, few)
+    def gram(rows: Array) -> Array:
+        return products.gram(rows)
 
     @staticmethod
     def invert(arrays: Sequence[Array], damping: inverses.Ridges, devices: Devices) -> list[Array]:
@@ -166,7 +163,7 @@ class Diagonal(Factor):
         return f"diag({n})"
 
     @staticmethod
-    def gram(rows: Array, few: bool = False) -> Array:
+    def gram(rows: Array) -> Array:
         return (products.widened(rows) ** 2).sum(0)
 
     @staticmethod
@@ -223,9 +220,9 @@ class BlockDiagonalForm:
         shape = (*array.shape[:axis], -1, self.width, *array.shape[axis + 1 :])
         return jnp.pad(array, padding).reshape(shape)
 
-    def gram(self, rows: Array, few: bool = False) -> Array:
+    def gram(self, rows: Array) -> Array:
         count, groups, n = rows.shape
-        blocks = products.gram(self.split(rows, 2).reshape(count, -1, self.width), few)
+        blocks = products.gram(self.split(rows, 2).reshape(count, -1, self.width))
         return blocks.reshape(groups, -1, self.width)[:, :n]
 
 

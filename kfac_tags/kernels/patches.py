@@ -6,7 +6,9 @@ in the cache.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -70,7 +72,17 @@ def _by_shifts(conv: kinds.Conv, x: Array, mask: Array) -> tuple[Array, Array]:
     each = lax.map(of_line, starts)
     strips, sums = ([a[i * gap : i * gap + lines].sum(0) for i in range(height)] for a in each)
     upper = [strip[..., : (height - i) * width] for i, strip in enumerate(strips)]
-    return products.mirrored(upper), jnp.concatenate(sums, axis=-1)
+    return _mirrored(upper), jnp.concatenate(sums, axis=-1)
+
+
+def _mirrored(upper: Sequence[Array]) -> Array:
+    """The symmetric matrix whose strips, from the diagonal to the right, are `upper`."""
+    edges = list(itertools.accumulate((strip.shape[-2] for strip in upper), initial=0))
+    full = []
+    for i, (a, b) in enumerate(itertools.pairwise(edges)):
+        left = [strip[..., a - at : b - at].mT for strip, at in zip(upper[:i], edges)]
+        full.append(jnp.concatenate([*left, upper[i]], axis=-1))
+    return jnp.concatenate(full, axis=-2)
 
 
 def _on_cpu(kind: kinds.LayerKind, x: Array, mask: Array) -> tuple[Array, Array]:

@@ -1,8 +1,6 @@
 """Sums of outer products over the rows of a layer."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +9,6 @@ from jax import Array, lax
 
 # Accelerators multiply float32 in fewer bits by default, and the factors then lose definiteness.
 PRECISION = lax.Precision.HIGHEST
-_STRIP = 336  # columns in each strip of a symmetric product; narrower ones lose what they save
 
 matmul = functools.partial(jnp.matmul, precision=PRECISION)
 einsum = functools.partial(jnp.einsum, precision=PRECISION)
@@ -58,35 +55,10 @@ def outer_sum(left: Array, right: Array) -> Array:
     return product("rgi,rgj->gij", left, right)
 
 
-def gram(rows: Array, few: bool = False) -> Array:
-    """`outer_sum(rows, rows)`.
-
-    An accelerator multiplies bfloat16 rows as they are, which is exact. A CPU skips most of the
-    lower half of a wide product, unless the rows are `few`.
-    """
-    strips = 1 if few else min(round(rows.shape[-1] / _STRIP), 8)
-    if strips < 2 and rows.dtype != jnp.bfloat16:
+def gram(rows: Array) -> Array:
+    """`outer_sum(rows, rows)`. An accelerator multiplies bfloat16 rows as they are, exactly."""
+    if rows.dtype != jnp.bfloat16:
         return outer_sum(rows, rows)
     return lax.platform_dependent(
-        rows,
-        cpu=lambda a: _by_strips(widened(a), max(strips, 1)),
-        default=lambda a: outer_sum(a, a),
+        rows, cpu=lambda a: gram(widened(a)), default=lambda a: outer_sum(a, a)
     )
-
-
-def _by_strips(rows: Array, count: int) -> Array:
-    n = rows.shape[-1]
-    edges = [16 * round(i * n / count / 16) for i in range(count)] + [n]
-    return mirrored(
-        [outer_sum(rows[..., a:b], rows[..., a:]) for a, b in itertools.pairwise(edges)]
-    )
-
-
-def mirrored(upper: Sequence[Array]) -> Array:
-    """The symmetric matrix whose strips, from the diagonal to the right, are `upper`."""
-    edges = list(itertools.accumulate((strip.shape[-2] for strip in upper), initial=0))
-    full = []
-    for i, (a, b) in enumerate(itertools.pairwise(edges)):
-        left = [strip[..., a - at : b - at].mT for strip, at in zip(upper[:i], edges)]
-        full.append(jnp.concatenate([*left, upper[i]], axis=-1))
-    return jnp.concatenate(full, axis=-2)

@@ -40,7 +40,6 @@ def features(platform):
     retries = len(re.findall(r"stablehlo.cholesky|_potrf", text)) / 2
     return {
         "barriers": "optimization_barrier" in text,
-        "strips": bool(re.search(r"dot_general.*-> tensor<336x1024xf32>", text)),
         "whole patches": bool(re.search(r"dot_general.*tensor<32768x288xf32>", text)),
         "batched cholesky": bool(re.search(r"(cholesky|potrf).*tensor<7x1024x1024xf32>", text)),
         "loops beside the retries": text.count("stablehlo.while") > retries,
@@ -49,7 +48,7 @@ def features(platform):
 
 def test_a_cpu_gets_its_own_kernels():
     found = {name for name, present in features("cpu").items() if present}
-    assert found == {"barriers", "strips", "loops beside the retries"}
+    assert found == {"barriers", "loops beside the retries"}
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -122,11 +122,12 @@ def tuned_in_place(fit: Fit, per_layer: bool, noise: bool) -> Fit:
         now = fit._replace(priors=priors, variance=variance)
         return rounds + 1, *_best_settings(now, per_layer, noise)
 
+    start: tuple[Any, ...] = (0, fit.priors, fit.variance, None)
     # The eigenvectors of coupled layers turn as their priors move apart, so this takes rounds.
     _, priors, variance, _ = krylov.repeat(
         advance,
         lambda state: (state[3] > _SETTLED**2) & (state[0] < _MOST_ROUNDS),
-        (0, fit.priors, fit.variance, None),
+        start,
     )
     return fit._replace(priors=priors, variance=variance)
 

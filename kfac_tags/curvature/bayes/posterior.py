@@ -55,7 +55,7 @@ class Posterior:
 
     def __repr__(self) -> str:
         method = self.method + (f" of rank {self.rank}" if self.rank else "")
-        layers = f"{len(self.priors)} layers"
+        layers = f"{len(self.priors)} layer{'s' * (len(self.priors) > 1)}"
         return f"<Laplace posterior: {method}, {layers}, {self.likelihood} likelihood>"
 
     @property

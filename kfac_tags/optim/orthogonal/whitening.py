@@ -67,7 +67,7 @@ def gradient_sums(layout: Layout, gradient: Leaves, devices: Devices) -> Estimat
 
 def _grams(forms: Sequence[Form], stack: Array) -> tuple[Array, Array]:
     by_columns, by_rows = stack.transpose(2, 0, 1), stack.transpose(1, 0, 2)
-    return forms[0].gram(by_columns, few=True), forms[1].gram(by_rows, few=True)
+    return forms[0].gram(by_columns), forms[1].gram(by_rows)
 
 
 def roots(
