@@ -28,7 +28,8 @@ def jacobian(model, params, x):
 def test_covariance_and_log_density(network):
     model, params, x, _ = network()
     loss, (flat, unravel) = regression(model), ravel_pytree(params)
-    posterior = kt.laplace(loss, params, [x], prior_precision=0.7, noise=0.5, method="kfac")
+    settings = {"prior_precision": 0.7, "noise": 0.5, "method": "kfac", "mode": "exact"}
+    posterior = kt.laplace(loss, params, [x], **settings)
     j = jacobian(model, params, x)
     curvature = kt.kfac(loss, params, [x], mode="exact").to_dense() * j[..., 0].size / (2 * 0.25)
     covariance = np.linalg.inv(curvature + 0.7 * np.eye(flat.size))
