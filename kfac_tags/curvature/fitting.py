@@ -69,7 +69,8 @@ class Fitting:
         self._analyser, self._params, self._stream = analyser, params, stream
         self._key, self._joining = jax.random.key(0) if key is None else key, Joining(analyser)
         check_key(self._key)
-        self._compiled = meshes.compiled(self._of_batch, static=(0, 1))
+        # JAX's own cache of static arguments would keep the loss alive after this object.
+        self._compiled: dict[tuple[Statistic, bool], Callable[..., Weighted]] = {}
 
     @functools.cached_property
     def whole(self) -> Whole:
@@ -133,7 +134,9 @@ class Fitting:
         The result's means are `(means, tally)`, and its sums `(sums, loss values, counts)`.
         """
         given = self._params, self.whole, self._key, shared, observations
-        of_batch = functools.partial(self._compiled, statistic, with_effects, given)
+        if (job := (statistic, with_effects)) not in self._compiled:
+            self._compiled[job] = meshes.compiled(functools.partial(self._of_batch, *job))
+        of_batch = functools.partial(self._compiled[job], given)
         return self._joining.add_up(self._params, self._stream, of_batch)
 
     def _of_batch(
