@@ -153,7 +153,7 @@ def _next_block(state: _Lanczos, key: Array) -> Array:
 
 @jax.jit
 def _extended(state: _Lanczos, block: Array, products: Array) -> _Lanczos:
-    """Takes in a block, and turns the basis into Ritz vectors. A full one keeps its best third."""
+    """Takes in a block. A full basis restarts from the best third of its Ritz vectors."""
     k, size = len(block), len(state.basis)
     basis, images = (
         jax.lax.dynamic_update_slice_in_dim(old, new, state.filled, 0)

@@ -57,7 +57,7 @@ class Fit(NamedTuple):
     def spectra(self) -> Spectra:
         """The curvature's eigenvalues by layer, with the evidence's true first derivatives."""
         scale, priors = lax.stop_gradient((self.scale, self.priors))
-        found = spread_of(self.curvature, scale, priors).spectra(priors)
+        found = spread_of(self.curvature, scale, priors).spectra()
         return {name: (self.scale / scale * a, shares) for name, (a, shares) in found.items()}
 
     def norms(self) -> Parts:

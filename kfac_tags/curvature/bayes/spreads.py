@@ -67,7 +67,7 @@ class BlockSpread(NamedTuple):
         """The variance of each input of the only loss."""
         return _block_variances(forward, self.layout, self.basis.spectrum().bases, self.variances)
 
-    def spectra(self, priors: Parts) -> Spectra:
+    def spectra(self) -> Spectra:
         """What the evidence needs of the curvature."""
         return {name: (a, 1.0) for name, a in self.values.items()}
 
@@ -86,6 +86,11 @@ class RankSpread(NamedTuple):
     def _is_dense(self) -> bool:
         return len(self.whitened.values) == self.layout.size
 
+    @property
+    def _deviations(self) -> Array:
+        """The prior's standard deviation of each trained element."""
+        return by_element(self.layout, self.priors) ** -0.5
+
     def _power(self, vector: Array, power: float) -> Array:
         """The product with a power of the whitened precision, which is 1 beside the eigenpairs."""
         values, vectors = self.whitened.values, self.whitened.vectors
@@ -95,20 +100,20 @@ class RankSpread(NamedTuple):
 
     def draw(self, key: Array) -> Leaves:
         """A draw of mean zero."""
-        deviations = by_element(self.layout, self.priors) ** -0.5
+        deviations = self._deviations
         noise = jax.random.normal(key, deviations.shape, deviations.dtype)
         return self.layout.unravel(deviations * self._power(noise, -0.5))
 
     def times(self, leaves: Leaves) -> Leaves:
         """The product with the covariance."""
-        deviations = by_element(self.layout, self.priors) ** -0.5
+        deviations = self._deviations
         whitened = deviations * self.layout.ravel(leaves)
         return self.layout.unravel(deviations * self._power(whitened, -1))
 
     def of_outputs(self, forward: Forward) -> Array:
         """The variance of each input of the only loss, from a forward pass for each eigenpair."""
         layout, values = self.layout, self.whitened.values
-        deviations = by_element(layout, self.priors) ** -0.5
+        deviations = self._deviations
 
         def square(vector: Array) -> Array:
             return forward.push(layout.unravel(deviations * vector), exactly=True)[0][0] ** 2
@@ -143,15 +148,15 @@ class RankSpread(NamedTuple):
         bases = jax.tree.map(lambda a: a.astype(layout.dtype), bases)
         return _block_variances(forward, layout, bases, variances)
 
-    def spectra(self, priors: Parts) -> Spectra:
-        """What the evidence needs of the curvature. It is exact at these `priors`."""
+    def spectra(self) -> Spectra:
+        """What the evidence needs of the curvature. It is exact at its `priors`."""
         layout, values = self.layout, self.whitened.values
 
         def shares(vector: Array) -> Parts:
             return {k: (a**2).sum() for k, a in layout.parts(layout.unravel(vector)).items()}
 
         found = jax.vmap(shares)(self.whitened.vectors)
-        return {name: (values * priors[name], a) for name, a in found.items()}
+        return {name: (values * self.priors[name], a) for name, a in found.items()}
 
 
 Spread = BlockSpread | RankSpread
