@@ -12,7 +12,6 @@ from jax import Array
 from kfac_tags._base import meshes, paths
 from kfac_tags._base.errors import check_count, check_key, describe, here
 from kfac_tags._base.flags import lenient_methods
-from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.analysis.analysis import Analysis
@@ -27,7 +26,8 @@ from kfac_tags.optim.settings import Recipe, Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats
 from kfac_tags.report.holdings import Holdings, OptimizerReport
 from kfac_tags.report.table import Report
-from kfac_tags.tracer.calls.arguments import Arguments, lacks, unpack
+from kfac_tags.tracer.calls.arguments import PackedLoss, unpack
+from kfac_tags.tracer.calls.signatures import lacks
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -152,9 +152,8 @@ class Optimizer:
         self._settings = self._rule.complete(given)
         self._controls = Controls(no_decay, rate_multipliers, pretrained)
         chosen = Options.of(options)
-        self._arguments = Arguments(loss, chosen.axis_name, runs_alone=True)
-        self._analyser = self._rule.analyser(self._arguments.loss, chosen)
-        self._guard = FormatGuard()
+        self._loss = PackedLoss(loss, chosen.axis_name, runs_alone=True)
+        self._analyser = self._rule.analyser(self._loss, chosen)
         self._compiled = jax.jit(
             self._step_unfrozen, static_argnums=0, donate_argnums=(1, 2) if donate else ()
         )
@@ -201,9 +200,9 @@ class Optimizer:
         return OptimizerReport(analysis, params, batch, holdings)
 
     def _pack(self, params: Any, args: Any, kwargs: dict[str, Any], key: Array) -> tuple[Any, Any]:
-        if lacks(self._arguments.loss, "key", 1 + len(args) + ("batch" in kwargs)):
+        if lacks(self._loss.__wrapped__, "key", 1 + len(args) + ("batch" in kwargs)):
             kwargs = kwargs | {"key": key}
-        return self._arguments.pack(params, args, kwargs)
+        return self._loss.pack(params, args, kwargs)
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
         layout, histories = analysis.layout, self._rule.histories(analysis, self._settings)
@@ -222,8 +221,7 @@ class Optimizer:
         self, params: Any, state: OptimizerState, *args: Any, **kwargs: Any
     ) -> tuple[Any, OptimizerState, Stats]:
         """The parameters and the state after one step on the loss, and what the step saw."""
-        packed, batch = self._arguments.pack(params, args, kwargs)
-        self._guard.check(getattr(getattr(state, "preconditioner", None), "sums", None))
+        packed, batch = self._loss.pack(params, args, kwargs)
         leaves, tree = jax.tree.flatten(packed)
         if tree not in self._frozen:
             self._frozen[tree] = paths.select("frozen", self._analyser.options.frozen, packed)
@@ -232,7 +230,6 @@ class Optimizer:
         with naming_non_arrays(packed, batch):
             frozen = {i: jnp.asarray(unfrozen.pop(i)) for i in self._frozen[tree]}
             unfrozen, state, stats = self._compiled(tree, unfrozen, state, frozen, batch)
-        self._guard.trust(state.preconditioner.sums)
         moved = _joined(tree, unfrozen | frozen)
         return moved if packed is params else unpack(moved), state, stats
 
@@ -243,7 +240,6 @@ class Optimizer:
             moved, state, stats = self._step(_joined(tree, unfrozen | frozen), state, batch)
             return {i: moved.get(i, a) for i, a in unfrozen.items()}, state, stats
 
-        self._analyser.expect(_joined(tree, unfrozen | frozen), batch)
         return meshes.automatic(step, 2)(unfrozen, state, frozen, batch)
 
     def _step(self, params: Any, state: OptimizerState, batch: Any) -> Outcome:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from kfac_tags.blocks.factors import BlockDiagonalForm, Dense, Diagonal, Form
 from kfac_tags.graph_matcher.layers.matrices import Matrix
@@ -71,14 +72,12 @@ class Layout:
 
     def ravel(self, leaves: Mapping[int, Any] | Sequence[Any]) -> Array:
         """The trained `leaves` as one vector."""
-        flat = [jnp.ravel(leaves[i]).astype(self.dtype) for i in sorted(self.trained)]
-        return jnp.concatenate(flat)
+        return ravel_pytree({i: jnp.asarray(leaves[i], self.dtype) for i in self.trained})[0]
 
     def unravel(self, vector: Array) -> Leaves:
-        """The inverse of `ravel`."""
-        shapes = {i: self.shapes[i] for i in sorted(self.trained)}
-        pieces = lax.split(vector, [math.prod(shape) for shape in shapes.values()])
-        return {i: a.reshape(shape) for (i, shape), a in zip(shapes.items(), pieces)}
+        """The inverse of `ravel`. Under `jit`, the zeros that give it the shapes cost nothing."""
+        zeros = {i: jnp.zeros(self.shapes[i], self.dtype) for i in self.trained}
+        return ravel_pytree(zeros)[1](vector)
 
     def outside_blocks(self, leaf: int) -> Array | bool:
         """Which elements of a leaf lie in no Kronecker block."""

@@ -13,6 +13,8 @@ from kfac_tags.blocks.factors import Factor, Kronecker
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.kernels.reductions import total
 
+# Every state and fitted operator stores this number. A new format must also change the structure of
+# what is stored, so that it cannot be restored into an older `init`. Only `adopt` then reads it.
 FORMAT = 1
 
 
@@ -66,7 +68,7 @@ def is_finite(state: EstimatorState) -> Array:
 def accumulate(old: EstimatorState, new: EstimatorState, decay: Any, keep: Any) -> EstimatorState:
     """`decay * old + new` if `keep`, and else `old`."""
     sums = jax.tree.map(lambda a, b: jnp.where(keep, decay * a + b, a), old[1:], new[1:])
-    return EstimatorState(jnp.where(keep, FORMAT, old.format), *sums)
+    return EstimatorState(old.format, *sums)
 
 
 def estimate(state: EstimatorState) -> Curvature:

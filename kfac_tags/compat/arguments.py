@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from kfac_tags._base.errors import check_choice, check_count, check_number, here
-from kfac_tags.tracer.calls.arguments import parameters
+from kfac_tags.tracer.calls.signatures import parameters
 
 Schedule = Callable[..., Any]
 MODES = {

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import FallbackWarning, describe, here, warn
-from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.compat.arguments import MODES, Arguments
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.analysis.losses import pruned
 from kfac_tags.estimation.batches.split_batch import SplitBatch
@@ -46,7 +44,7 @@ class Curvature:
     """The K-FAC matrix of `function(params, *args)`, whose last argument is the batch."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
-        self._arguments, self._guard = arguments, FormatGuard()
+        self._arguments = arguments
         self._rule = _Rule(
             arguments.curvature_update_period,
             arguments.inverse_update_period,
@@ -76,15 +74,6 @@ class Curvature:
                 )
             )
         return _stored(self._fresh(analysis))
-
-    def check(self, stored: Stored) -> None:
-        """Raises if a state that is passed to a compiled step has an unknown format."""
-        self._guard.check(_header(stored))
-
-    def trust(self, stored: Stored) -> None:
-        """Notes the result of such a step."""
-        if (header := _header(stored)) is not None:
-            self._guard.trust(header)
 
     def precondition(
         self,
@@ -141,12 +130,6 @@ def _stored(state: PreconditionerState) -> Stored:
     return {_name(path): a for path, a in jax.tree.leaves_with_path(state) if _name(path) != "key"}
 
 
-def _header(stored: Stored) -> EstimatorState | None:
-    if "sums/format" not in stored:
-        return None
-    return EstimatorState(stored["sums/format"], stored["sums/weight"], {}, {})
-
-
 def _tags_of(function: Callable[..., Any]) -> Callable[[Any, Any], Array]:
     """A loss that runs `function` only as far as its tags, and so leaves out local energies."""
     graphs = PerShape(lambda params, args: pruned(trace(function, (params, *args)).graph()))
@@ -168,9 +151,10 @@ def _needs_signs(analysis: Analysis) -> bool:
 
 def _measure(batch_size: int | None, forward: Forward, key: Array) -> Measurement:
     """In kfac-jax all batches weigh the same, and a tag's values are divided by their size."""
-    analysis, forward.count = forward.analysis, jnp.ones_like(forward.count)
+    analysis, losses = forward.analysis, list(forward.losses)
     for i, (tag, loss) in enumerate(zip(analysis.tags, forward.losses)):
         if batch_size and not is_inferred(tag):
             count = loss.family.count(loss.weight.shape, len(tag.inputs[0].graph.stack))
-            forward.losses[i] = dataclasses.replace(loss, weight=loss.weight * count / batch_size)
+            losses[i] = dataclasses.replace(loss, weight=loss.weight * count / batch_size)
+    forward = forward.replace(losses=losses, count=jnp.ones_like(forward.count))
     return measure(forward, key, mode="sampled" if _needs_signs(analysis) else None)

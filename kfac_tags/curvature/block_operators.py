@@ -18,10 +18,9 @@ from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Factor, Kronecker
-from kfac_tags.blocks.formats import check_format, if_known
 from kfac_tags.blocks.layout import Block, Layout
 from kfac_tags.blocks.statistics import Curvature
-from kfac_tags.curvature.operators import Operator, check_damping
+from kfac_tags.curvature.operators import Operator, check_damping, check_rank
 from kfac_tags.estimation.per_example.squares import Parts
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.kernels.stacks import map_stacked
@@ -114,15 +113,10 @@ class BlockOperator(Operator):
     format: Array
 
     @abc.abstractmethod
-    def _spectrum(self) -> Spectrum: ...
-
     def spectrum(self) -> Spectrum:
         """The eigenvectors and the eigenvalues."""
-        bases, values = self._spectrum()
-        return Spectrum(bases, if_known(self.format, values))
 
     def _products(self, rows: Any) -> Array:
-        check_format(self.format)
         return _products(self, rows)
 
     @property
@@ -246,7 +240,7 @@ class BlockOperator(Operator):
         return jnp.asarray(total + (zeros * jnp.log(damping) if zeros else 0), layout.dtype)
 
     def top_eigenvalues(self, k: int = 1, **_: Any) -> Array:
-        self._check_rank(k)
+        check_rank("k", k, self.size)
         every = [jax.lax.top_k(a.ravel(), min(k, a.size))[0] for a in self.eigenvalues().values()]
         return jax.lax.top_k(jnp.concatenate([*every, jnp.zeros(k, self.layout.dtype)]), k)[0]
 
@@ -266,7 +260,7 @@ class KroneckerOperator(BlockOperator):
     def __repr__(self) -> str:
         return f"<K-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
 
-    def _spectrum(self) -> Spectrum:
+    def spectrum(self) -> Spectrum:
         if not _is_concrete(self.curvature):
             return decompose(self.curvature)
         if "_known" not in self.__dict__:
@@ -277,7 +271,7 @@ class KroneckerOperator(BlockOperator):
 
     def __matmul__(self, vector: Any) -> Any:
         image = _compiled(statistics.multiply, self.layout, self.curvature, self._floats(vector))
-        return self._tree(if_known(self.format, image), self._zeros)
+        return self._tree(image, self._zeros)
 
     def diagonal(self) -> Any:
         layout, (blocks, diagonals) = self.layout, self.curvature
@@ -285,7 +279,7 @@ class KroneckerOperator(BlockOperator):
             lambda block: Kronecker.of(blocks[block.name]).diagonal(),
             lambda i: diagonals[layout.names[i]],
         )
-        return self._tree(if_known(self.format, leaves), self._zeros)
+        return self._tree(leaves, self._zeros)
 
 
 @functools.partial(
@@ -303,7 +297,7 @@ class EigenOperator(BlockOperator):
     def __repr__(self) -> str:
         return f"<EK-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
 
-    def _spectrum(self) -> Spectrum:
+    def spectrum(self) -> Spectrum:
         return self.parts
 
     def __matmul__(self, vector: Any) -> Any:

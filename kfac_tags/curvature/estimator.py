@@ -10,19 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import complex_leaves, meshes
-from kfac_tags._base.errors import check_number, describe, here
+from kfac_tags._base.errors import check_number, here
 from kfac_tags._base.flags import lenient_methods
-from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks import statistics
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
 from kfac_tags.curvature.operators import Operator
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.weights import check_signs
-from kfac_tags.tracer.calls.arguments import Unpacking
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -73,12 +72,11 @@ class Estimator:
         check_number("decay", decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
         self._decay = decay
         self._analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
-        self._guard = formats.FormatGuard()
-        self._compiled = jax.jit(self._traced_update)
+        self._compiled = jax.jit(meshes.automatic(self._update, 1))
 
     def init(self, params: chex.ArrayTree, batch: chex.ArrayTree, *more: Any) -> EstimatorState:
         """The state before any batch. The loss's arguments, `batch` and `more`, give shapes."""
-        params, batch = complex_leaves.split(params), self._joined(batch, more)
+        params, batch = self._packed(params, batch, more)
         layout = self._analyser.for_batch(params, batch).layout
         check_signs(self._analyser, params, batch)
         return made_beside(params, layout, functools.partial(statistics.empty_state, layout))
@@ -92,25 +90,13 @@ class Estimator:
         key: chex.PRNGKey,
     ) -> EstimatorState:
         """The state after one more batch, unless that is not finite. `key` draws the signs."""
-        self._guard.check(state)
-        params, batch = complex_leaves.split(params), self._joined(batch, more)
+        params, batch = self._packed(params, batch, more)
         with naming_non_arrays(params, batch):
-            state = self._compiled(state, params, batch, key)[0]
-        self._guard.trust(state)
-        return state
+            return self._compiled(state, params, batch, key)[0]
 
-    def _joined(self, batch: Any, more: tuple[Any, ...]) -> Any:
-        loss = self._analyser.loss
-        if more and not isinstance(loss.__wrapped__, Unpacking):
-            raise TypeError(
-                f"{describe(loss)} can be called with one batch, and so gets only one ({here()}). "
-                "Pass one, or name its further arguments and give them no defaults."
-            )
-        return (batch, *more) if more else batch
-
-    def _traced_update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
-        self._analyser.expect(params, batch)
-        return meshes.automatic(self._update, 1)(state, params, batch, key)
+    def _packed(self, params: Any, batch: Any, more: tuple[Any, ...]) -> tuple[Any, Any]:
+        params = complex_leaves.split(params)
+        return params, self._analyser.loss.pack_batch(params, batch, *more)
 
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         split = SplitBatch(self._analyser, params, batch)
@@ -120,11 +106,10 @@ class Estimator:
         )
         # A batch that is not finite is skipped. It shows only while there has been no other.
         is_empty = (state.weight == 0) | ~statistics.is_finite(state)
-        keep = formats.is_usable(state) & (is_empty | statistics.is_finite(new))
+        keep = is_empty | statistics.is_finite(new)
         sums = jax.tree.map(lambda a: jnp.where(keep & is_empty, 0, a), state[1:])
-        return statistics.accumulate(
-            EstimatorState(state.format, *sums), new, self._decay, keep
-        ), None
+        old = EstimatorState(state.format, *sums)
+        return statistics.accumulate(old, new, self._decay, keep), None
 
     def operator(self, state: EstimatorState) -> Operator:
         """The current estimate, as a matrix over the parameters."""
@@ -134,14 +119,10 @@ class Estimator:
                 f"`operator` ({here()}) does not know the model yet. Call `init(params, batch)` "
                 "on this estimator first, even for a state that was loaded."
             )
-        self._guard.check(state)
         fitting = (at for at in reversed(layouts) if not statistics.difference(state, at))
         layout = next(fitting, layouts[-1])
         statistics.check_state(state, layout)
-        return KroneckerOperator(layout, *_estimate(state))
+        return KroneckerOperator(layout, jnp.int32(statistics.FORMAT), _estimate(state))
 
 
-@meshes.compiled
-def _estimate(state: EstimatorState) -> tuple[Array, statistics.Curvature]:
-    number = jnp.where(formats.is_usable(state), statistics.FORMAT, state.format)
-    return number, statistics.estimate(state)
+_estimate = meshes.compiled(statistics.estimate)

@@ -10,21 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import complex_leaves, meshes, paths
+from kfac_tags._base import complex_leaves, meshes
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.curvature.fitting import open_stream
 from kfac_tags.curvature.joining import Joining, Weighted
-from kfac_tags.curvature.operators import Operator
+from kfac_tags.curvature.operators import Operator, ravel_leaves, unravel_leaves
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
-from kfac_tags.estimation.batches.partition import Index, Partition, Whole
+from kfac_tags.estimation.analyser import Analyser, check_likelihood
+from kfac_tags.estimation.batches.partition import Index, Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import by_example, centring, probes
 from kfac_tags.estimation.passes.forward import Forward, weighted
 from kfac_tags.estimation.passes.weights import check_labels
-from kfac_tags.estimation.splitting.parts import accepting_parts
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.tracer.forward_mode import pushforward
@@ -32,26 +30,16 @@ from kfac_tags.tracer.forward_mode import pushforward
 Product = Callable[[Forward, Leaves], Leaves]
 
 
-def _ggn(forward: Forward, vector: Leaves) -> Leaves:
-    """Before centring, which needs the mean score of all batches."""
-    cotangents = []
-    for f, w, t in zip(forward.losses, forward.signed_weights, forward.push(vector, exactly=True)):
-        weight = w.reshape(w.shape + (1,) * f.family.event_ndim)
-        images = f.family.curvature_times(f.inputs, f.targets, t)
-        cotangents.append([jnp.where(weight == 0, 0, weight * a) for a in images])
-    return forward.pull(cotangents)[0]
-
-
 def _hessian(forward: Forward, vector: Leaves) -> Leaves:
     def scalar(params: Leaves) -> Array:
-        return forward.run(forward.analysis.program.original, params, reverse=True)[0][0]
+        return forward.run(forward.analysis.original, params, reverse=True)[0][0]
 
     return pushforward(jax.grad(scalar), forward.params)(forward.like_params(vector))
 
 
 def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
     """An example's values of negative weight make a vector of their own, which is subtracted."""
-    slopes, tangents = probes.gradients(forward), forward.push(vector, exactly=True)
+    slopes, tangents = probes.gradients(forward), forward.push(vector)
 
     def of_sign(weights: list[Array], sign: int) -> by_example.Cotangents:
         losses = (dataclasses.replace(f, weight=w) for f, w in zip(forward.losses, weights))
@@ -65,6 +53,13 @@ def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
         negative = [jnp.abs(w) - own for w, own in zip(forward.signed_weights, positive)]
         found = jax.tree.map(jnp.add, found, of_sign(negative, -1))
     return forward.pull(found)[0]
+
+
+_PURPOSES: dict[Product, Purpose] = {
+    Forward.gauss_newton: Purpose.LIKELIHOOD,
+    _hessian: Purpose.HESSIAN,
+    _empirical_fisher: Purpose.ESTIMATE,
+}
 
 
 class _Products:
@@ -84,7 +79,7 @@ class _Products:
         return self._name
 
     def stream(self, params: Any, batches: Iterable[Any]) -> Stream:
-        stream = open_stream(self._name, self._analyser, params, batches, self._progress)
+        stream = Stream(self._name, self._analyser, params, batches, self._progress)
         stream.reads_again = True
         return stream
 
@@ -99,52 +94,16 @@ class _Products:
     def _of_batch(self, params: Any, batch: Any, whole: Whole, vectors: Leaves) -> Weighted:
         """A batch's products, and the mean scores to take out of them."""
         analyser, dtype = self._analyser, next(iter(vectors.values())).dtype
-        if self._product is _hessian and not analyser.finds_loss(params, batch):
-            parts = Partition(analyser, params, batch, whole)
-            examples = max(parts.examples, 1)
-
-            def of_plain_part(index: Index, size: int) -> tuple[Leaves, None]:
-                scalar = functools.partial(_scalar, analyser, parts.part(index, size))
-                found = _hessian_of(analyser, scalar, parts.params, vectors)
-                share = size / examples if size else 1 / parts.shards
-                return {i: share * a for i, a in found.items()}, None
-
-            images = parts.devices.sum(parts.in_turn(of_plain_part)[0])
-            return Weighted.of(parts.weight(examples, dtype), (images, []), None, dtype)
 
         def of_part(forward: Forward, _: Index) -> Totals[Any, Array]:
             product = functools.partial(self._product, forward)
-            means = centring.mean_scores(forward) if self._product is _ggn else ()
+            means = centring.mean_scores(forward) if self._product is Forward.gauss_newton else ()
             images = map_model(product, {i: vectors[i] for i in forward.params})
             return Totals((images, [(m.gradient, m.mass) for m in means]), forward.count)
 
         split = SplitBatch(analyser, params, batch, whole)
         means, count, _ = split.reduce(of_part)
         return Weighted.of(split.weight(count), means, None, dtype)
-
-
-def _scalar(analyser: Analyser, batch: Any, params: Any) -> Array:
-    result = accepting_parts(analyser.loss)(params, batch)
-    return result[0] if analyser.options.has_aux else result
-
-
-def _hessian_of(
-    analyser: Analyser, scalar: Callable[[Any], Array], params: Any, vectors: Leaves
-) -> Leaves:
-    """The products of the Hessian of a plain function of the parameters."""
-    leaves, tree = jax.tree.flatten(params)
-    frozen = paths.select("frozen", analyser.options.frozen, params)
-    trained = {
-        i: a
-        for i, a in enumerate(leaves)
-        if jnp.issubdtype(a.dtype, jnp.floating) and i not in frozen
-    }
-
-    def of_trained(trained: Leaves) -> Array:
-        return scalar(jax.tree.unflatten(tree, [trained.get(*p) for p in enumerate(leaves)]))
-
-    tangents = {i: vectors[i].astype(a.dtype) for i, a in trained.items()}
-    return map_model(pushforward(jax.grad(of_trained), trained), tangents)
 
 
 @meshes.compiled
@@ -158,12 +117,6 @@ def _images(found: Weighted, vectors: Leaves) -> Leaves:
         i: images[i].astype(a.dtype) if i in images else jnp.zeros_like(a)
         for i, a in vectors.items()
     }
-
-
-@jax.jit
-def _flat(stacks: Leaves) -> Array:
-    """[vector, parameter]."""
-    return jnp.concatenate([a.reshape(len(a), a[0].size) for a in stacks.values()], axis=1)
 
 
 @functools.partial(
@@ -188,7 +141,8 @@ class ExactOperator(Operator):
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), dtype), self.params)
 
     def _products(self, rows: Array) -> Array:
-        return _flat(self.times(dict(enumerate(jax.vmap(self._split)(rows)))))
+        unravel = functools.partial(unravel_leaves, tuple(jax.tree.leaves(self._shapes)))
+        return jax.vmap(ravel_leaves)(self.times(dict(enumerate(jax.vmap(unravel)(rows)))))
 
     def times(self, vectors: Leaves) -> Leaves:
         """The products with a stack of `vectors`, which need hold only the trained leaves."""
@@ -208,14 +162,13 @@ def _operator(
     progress: bool,
     options: dict[str, Any],
 ) -> Operator:
-    purpose = Purpose.ESTIMATE if product is _empirical_fisher else Purpose.LIKELIHOOD
-    analyser = Analyser(loss, Options.of(options), needs_blocks=False, purpose=purpose)
+    analyser = Analyser(loss, Options.of(options), needs_blocks=False, purpose=_PURPOSES[product])
     products, params = _Products(name, product, analyser, progress), complex_leaves.split(params)
     stream = products.stream(params, batches)
     # A fault in the loss shows now, and not at the first product.
-    (analyser.finds_loss if product is _hessian else analyser.for_batch)(params, stream.first)
-    if product is _ggn:
-        check_likelihood(analyser.for_batch(params, stream.first))
+    analysis = analyser.for_batch(params, stream.first)
+    if product is Forward.gauss_newton:
+        check_likelihood(analysis)
         check_labels(analyser, params, stream.first)
     return ExactOperator(products, params, batches if stream.is_list else stream)
 
@@ -251,7 +204,7 @@ def ggn(
         [[1.]
          [4.]]
     """
-    return _operator("ggn", _ggn, loss, params, batches, progress, options)
+    return _operator("ggn", Forward.gauss_newton, loss, params, batches, progress, options)
 
 
 def hessian(

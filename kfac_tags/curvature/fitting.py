@@ -23,7 +23,7 @@ from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.observations import Counts, Observations, Tally
 from kfac_tags.curvature.operators import Operator
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.partition import Index, Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.factors.measure import measure
@@ -40,13 +40,6 @@ class Fitted(NamedTuple):
     weight: Array  # what the sum of the batches' weighted losses was divided by
     tally: Tally | None
     counts: Counts | None
-
-
-def open_stream(
-    caller: str, analyser: Analyser, params: Any, batches: Iterable[Any], progress: bool
-) -> Stream:
-    """The batches that have examples."""
-    return Stream(caller, batches, functools.partial(analyser.is_empty, params), progress)
 
 
 def within(subset: paths.Paths | None, params: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +141,7 @@ class Fitting:
         def part(forward: Forward, index: Index) -> Totals[Any, Any]:
             tally, counts = None, None
             if observations is not None:
-                tally, counts = observations.weigh(forward, split.unit(forward))
+                forward, tally, counts = observations.weigh(forward, split.unit(forward))
             drawn = jax.random.fold_in(key, number * split.count + index)
             means, sums = statistic(forward, drawn, shared)
             return Totals((means, tally), (sums, forward.count, counts))
@@ -230,7 +223,7 @@ def kfac(
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
     params = complex_leaves.split(params)
-    stream = open_stream("kfac", analyser, params, batches, progress)
+    stream = Stream("kfac", analyser, params, batches, progress)
     return Fitting(analyser, params, stream, key)("kfac").operator
 
 
@@ -272,5 +265,5 @@ def ekfac(
     """
     analyser = Analyser(loss, Options.of({"mode": mode, "sharing": sharing, **options}))
     params = complex_leaves.split(params)
-    stream = open_stream("ekfac", analyser, params, batches, progress)
+    stream = Stream("ekfac", analyser, params, batches, progress)
     return Fitting(analyser, params, stream, key)("ekfac").operator

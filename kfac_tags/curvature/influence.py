@@ -18,22 +18,21 @@ from kfac_tags._base.errors import check_count, describe
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks.factors import Kronecker
-from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.block_operators import BlockOperator, EigenOperator
 from kfac_tags.curvature.exact import ExactOperator, ggn
-from kfac_tags.curvature.fitting import Fitting, open_stream, within
+from kfac_tags.curvature.fitting import Fitting, within
 from kfac_tags.curvature.operators import check_damping
 from kfac_tags.curvature.scoring import scans
 from kfac_tags.curvature.scoring.directions import Direction, as_leaves, count_bytes, truncated
-from kfac_tags.curvature.scoring.examples import Examples
+from kfac_tags.curvature.scoring.examples import ExampleLosses
 from kfac_tags.curvature.scoring.journal import Journal
 from kfac_tags.curvature.scoring.products import products
 from kfac_tags.curvature.scoring.queries import Queries
 from kfac_tags.curvature.scoring.refinement import Refinement
 from kfac_tags.curvature.scoring.scans import Scan, Top
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.partition import Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
@@ -41,7 +40,7 @@ from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.squares import Parts, Squares
 from kfac_tags.estimation.splitting.divisors import SUM
 from kfac_tags.kernels.products import product_rounding
-from kfac_tags.tracer.calls.arguments import of_one_batch
+from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.tracing import signature
 
 MAX_QUERY_BYTES = 2**31
@@ -84,7 +83,7 @@ class Influence:
         """
         krylov.check_limits(tolerance, max_steps)
         analyser = self.analyser.for_examples
-        exact = ggn(analyser.loss, self.params, batches, **vars(analyser.options))
+        exact = ggn(analyser.loss.__wrapped__, self.params, batches, **vars(analyser.options))
         assert isinstance(exact, ExactOperator)
         return dataclasses.replace(self, refinement=Refinement(exact, tolerance, max_steps))
 
@@ -104,12 +103,12 @@ class Influence:
     ) -> T:
         """`method(self, *fixed, *args)`, compiled. The last argument is the batch."""
         analyser, arrays = self.analyser, (self.params, self.curvature, self.count, self.damping)
-        analyser.expect(self.params, args[-1])
 
         def make() -> Callable[..., T]:
             return meshes.compiled(lambda own, *a: method(Influence(analyser, *own), *fixed, *a))
 
-        program = analyser.programs.get((method, fixed), make, loss, (self.params, args[-1]))
+        traced = None if loss is None else PackedLoss(loss)
+        program = analyser.programs.get((method, fixed), make, traced, (self.params, args[-1]))
         return program(arrays, *args)
 
     def _approximate(
@@ -147,13 +146,13 @@ class Influence:
             found.append(truncated(layout, layout.parts(solved), rank))
         return jax.tree.map(lambda *each: jnp.stack(each), *found)
 
-    def _of_examples(self, batch: Any, of_part: Callable[[Examples, Any], Array]) -> Array:
+    def _of_examples(self, batch: Any, of_part: Callable[[ExampleLosses], Array]) -> Array:
         """[query, example, ...], from `of_part` of each micro-batch, at its share of the loss."""
         split = SplitBatch(self.analyser.for_examples, self.params, batch, Whole())
 
-        def checked(forward: Forward, part: Any) -> Array:
-            examples = Examples(forward)
-            return per_group(of_part(examples, part), examples.faults)
+        def checked(forward: Forward) -> Array:
+            examples = ExampleLosses(forward)
+            return per_group(of_part(examples), examples.faults)
 
         found, values = split.each(checked)
         weight = split.weight(values)
@@ -165,20 +164,20 @@ class Influence:
 
     def _scores(self, per_token: bool, directions: Direction, batch: Any) -> Array:
         layout = self.curvature.layout
-        return self._of_examples(batch, lambda of, _: products(of, layout, directions, per_token))
+        return self._of_examples(batch, lambda of: products(of, layout, directions, per_token))
 
     def _own_scores(self, inverse: Parts, batch: Any) -> Array:
         layout, bases = self.curvature.layout, self.curvature.spectrum().bases
 
-        def of_part(examples: Examples, part: Any) -> Array:
+        def of_part(examples: ExampleLosses) -> Array:
             squares = Squares(examples.forward, layout, bases, inverse)(examples.cotangents)
-            sizes = examples.alone(self.analyser.for_examples, self.params, part)
+            sizes = examples.alone(self.analyser.for_examples, self.params)
             return (sizes * sum(squares.values()))[:, None]
 
         return self._of_examples(batch, of_part)
 
     def _stream(self, caller: str, batches: Iterable[Any], progress: bool) -> Stream:
-        return open_stream(caller, self.analyser.for_examples, self.params, batches, progress)
+        return Stream(caller, self.analyser.for_examples, self.params, batches, progress)
 
     def _journal(self, folder: Folder | None, job: Any) -> Journal | None:
         def rounding(batch: Any) -> float:
@@ -194,8 +193,6 @@ class Influence:
         check_count("max_query_bytes", max_bytes, math.inf)
         if rank is not None:
             check_count("rank", rank, math.inf)
-        signature((queries,))  # names a leaf that is no array
-        self.analyser.expect(self.params, queries)
         count = self._queries(loss, queries).count
         most = max(int(max_bytes) // count_bytes(self.curvature.layout, rank), 1)
         return np.array_split(np.arange(count), -(-count // most))
@@ -212,8 +209,9 @@ class Influence:
         checkpoints: Folder | None,
     ) -> list[T]:
         """What is kept of the scores of each group of queries."""
-        check_format(self.curvature.format)
-        loss = None if loss is None else of_one_batch(loss)
+        signature((queries,))  # names a leaf that is no array
+        packer = self.analyser.loss if loss is None else PackedLoss(loss)
+        queries = packer.pack_batch(self.params, queries)
         groups = self._groups(loss, rank, queries, max_bytes)
         stream.reads_again, job = len(groups) > 1, (queries, per_token, rank or 0, len(groups))
         scan = Scan(stream, self._journal(checkpoints, job))
@@ -276,7 +274,6 @@ class Influence:
         self, batches: Iterable[Any], *, checkpoints: Folder | None = None, progress: bool = False
     ) -> np.ndarray:
         """[example]: each example's score with itself as the query. Wrong labels score high."""
-        check_format(self.curvature.format)
         stream = self._stream("self_influence", batches, progress)
         scan = Scan(stream, self._journal(checkpoints, "self_influence"))
         score: Any = functools.partial(self._run, Influence._own_scores, (), self._inverse())
@@ -321,7 +318,7 @@ def influence(
         Koh and Liang, Understanding Black-box Predictions via Influence Functions, 2017. Grosse et
         al., Studying Large Language Model Generalization with Influence Functions, 2023.
 
-    Examples:
+    ExampleLosses:
         >>> import jax.numpy as jnp, kfac_tags as kt
         >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
         >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])
@@ -332,7 +329,7 @@ def influence(
     if damping is not None:
         check_damping(damping)
     analyser = Analyser(loss, Options.of(within(subset, params, options)))
-    stream = open_stream("influence", analyser, params, batches, progress)
+    stream = Stream("influence", analyser, params, batches, progress)
     fitting = Fitting(analyser, params, stream, key)
     if fitting.whole.examples is not None:
         raise ValueError(

@@ -11,7 +11,7 @@ from jax import Array
 from kfac_tags._base import meshes
 from kfac_tags._base.devices import Devices
 from kfac_tags.curvature.streams import Stream
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.partition import Partition, Whole
 from kfac_tags.estimation.splitting.divisors import Weight
 
@@ -62,7 +62,6 @@ class Joining:
 
     def needs_totals(self, params: Any, batch: Any) -> bool:
         """Whether batches like this one can be weighed only after a pass over all of them."""
-        self._analyser.expect(params, batch)
         divisor = self._analyser.splitter(params, batch).divisor
         if divisor is None:
             return False
@@ -102,7 +101,6 @@ class Joining:
     def _total(self, params: Any, stream: Stream, of_batch: Callable[..., Any]) -> Any:
         total = None
         for number, batch in enumerate(stream):
-            self._analyser.expect(params, batch)
             if number:
                 self._analyser.splitter(params, batch).check_joins()
             # This batch was loaded while the device worked. Waiting now keeps its queue short.

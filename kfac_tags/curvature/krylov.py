@@ -182,17 +182,24 @@ def _extended(state: _Lanczos, block: Array, products: Array) -> _Lanczos:
 
 
 def top_eigenpairs(
-    products: Product, start: Array, key: Array, tolerance: float | None, max_steps: int
+    products: Product,
+    shape: tuple[int, int],
+    dtype: Any,
+    key: Array,
+    tolerance: float | None = None,
+    max_steps: int = 100,
 ) -> tuple[Array, Array]:
     """The largest eigenvalues, and their vectors as rows, by restarted block Lanczos.
 
     A block finds repeated eigenvalues, which a single vector would miss. `products` maps the rows
-    of any array [vector, n], and `start` has a row for each pair that is wanted.
+    of any array [vector, n], and `shape` is that of the eigenvectors that are wanted.
     """
-    (k, n), size = start.shape, basis_size(len(start))
+    (k, n), size = shape, basis_size(shape[0])
     if n <= size:
-        values, vectors = jnp.linalg.eigh(products(jnp.eye(n, dtype=start.dtype)))
+        values, vectors = jnp.linalg.eigh(products(jnp.eye(n, dtype=dtype)))
         return values[: -k - 1 : -1], vectors.T[: -k - 1 : -1]
+    own, key = jax.random.split(key)
+    start = jax.random.normal(own, shape, dtype)
     image, goal = products(start), jnp.asarray(tolerance or 0)
     if tolerance is None:
         goal = _reachable(products, start, image, jnp.linalg.norm(image))

@@ -38,22 +38,21 @@ class Observations(NamedTuple):
     noises: Array | None
     shift: Leaves | None = None
 
-    def weigh(self, forward: Forward, unit: Any) -> tuple[Tally, Counts]:
-        """Changes the losses of `forward`. Returns its tally and its counts.
+    def weigh(self, forward: Forward, unit: Any) -> tuple[Forward, Tally, Counts]:
+        """`forward` with its loss values as observations, and their tally and their counts.
 
         `unit` is what the loss of `forward` weighs in its stream.
         """
-        weights, counts, losses = [], [], forward.losses
+        weights, relative, counts, losses = [], [], [], list(forward.losses)
         total = logs = jnp.zeros_like(forward.count)
-        forward.relative_weights = []
-        for i, changes in enumerate(forward.push(self.shift, exactly=True) if self.shift else ()):
+        for i, changes in enumerate(forward.push(self.shift) if self.shift else ()):
             moved = tuple(map(jnp.add, losses[i].inputs, changes))
             losses[i] = dataclasses.replace(losses[i], inputs=moved)
         for i, tag in enumerate(forward.analysis.tags):
             # A likelihood has no negative weight.
             weight = jnp.where(forward.signed_weights[i] < 0, jnp.nan, losses[i].weight)
             weight *= self.scales[i]
-            forward.relative_weights.append(unit * weight)
+            relative.append(unit * weight)
             weights.append(weight.sum())
             counts.append((weight != 0).sum(dtype=weight.dtype))
             if self.noises is not None:
@@ -62,7 +61,9 @@ class Observations(NamedTuple):
                 weight /= self.noises.astype(weight.dtype) ** 2
             losses[i] = dataclasses.replace(losses[i], weight=weight)
             total += jnp.where(weight == 0, 0, losses[i].evaluate()).sum()
-        return Tally(jnp.stack(weights), total), Counts(jnp.stack(counts), logs)
+        signed = [loss.weight for loss in losses]
+        weighed = forward.replace(losses=losses, signed_weights=signed, relative_weights=relative)
+        return weighed, Tally(jnp.stack(weights), total), Counts(jnp.stack(counts), logs)
 
 
 def _check_outputs(noises: tuple[int, ...], values: tuple[int, ...], line: str) -> None:

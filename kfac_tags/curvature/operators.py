@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 
 from kfac_tags._base import complex_leaves, meshes
@@ -212,7 +213,7 @@ class Operator(abc.ABC):
 
         Issues a `ConvergenceWarning` if a residual stays above `tolerance` times the matrix's norm.
         """
-        self._check_rank(k)
+        check_rank("k", k, self.size)
         krylov.check_limits(tolerance, max_steps)
         needed = 2 * self._dtype.itemsize * min(krylov.basis_size(k), self.size) * self.size
         if needed > MAX_BASIS_BYTES and k > 3:
@@ -221,9 +222,8 @@ class Operator(abc.ABC):
                 f"{needed / 2**30:,.0f} GiB, and the limit is {MAX_BASIS_BYTES / 2**30:.0f} GiB. "
                 "Ask for fewer, or use `top_eigenvalues` of `kfac` or `ekfac`, which has no limit."
             )
-        first, key = jax.random.split(jax.random.key(0))
-        start = jax.random.normal(first, (k, self.size), self._dtype)
-        values, vectors = krylov.top_eigenpairs(self._products, start, key, tolerance, max_steps)
+        start = (k, self.size), self._dtype, jax.random.key(0)
+        values, vectors = krylov.top_eigenpairs(self._products, *start, tolerance, max_steps)
         return values, [self._unravel(row) for row in vectors]
 
     def top_eigenvalues(self, k: int = 1, **limits: Any) -> Array:
@@ -288,23 +288,9 @@ class Operator(abc.ABC):
     def _dtype(self) -> Any:
         return jax.tree.leaves(self._shapes)[0].dtype
 
-    def _check_rank(self, k: int) -> None:
-        valid = range(1, self.size + 1).__contains__
-        check_number(
-            "k",
-            k,
-            lambda _: isinstance(k, Integral) and valid(int(k)),
-            f"a whole number from 1 to {self.size}",
-        )
-
-    def _split(self, flat: Array) -> list[Array]:
-        leaves = jax.tree.leaves(self._shapes)
-        parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int))
-        return [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves)]
-
     def _unravel(self, flat: Array) -> Any:
-        tree: Any = jax.tree.structure(self._shapes)
-        return complex_leaves.join(tree.unflatten(self._split(flat)))
+        leaves, tree = jax.tree.flatten(self._shapes)
+        return complex_leaves.join(jax.tree.unflatten(tree, unravel_leaves(tuple(leaves), flat)))
 
     def _ravel(self, vector: Any) -> Array:
         return ravel_leaves(self._floats(vector))
@@ -401,7 +387,19 @@ def check_like(vector: Any, params: Any) -> None:
 @meshes.compiled
 def ravel_leaves(leaves: dict[int, Array]) -> Array:
     """The numbered `leaves` as one vector, in the order of their numbers."""
-    return jnp.concatenate([a.ravel() for a in jax.tree.leaves(leaves)])
+    return ravel_pytree(leaves)[0]
+
+
+@functools.partial(meshes.compiled, static=(0,))
+def unravel_leaves(shapes: tuple[jax.ShapeDtypeStruct, ...], flat: Array) -> list[Array]:
+    """The inverse of `ravel_leaves`, for leaves of these `shapes`."""
+    return ravel_pytree([jnp.zeros(like.shape, flat.dtype) for like in shapes])[1](flat)
+
+
+def check_rank(name: str, rank: Any, size: int) -> None:
+    """Raises unless the argument `name` is a number of eigenvalues of a matrix of that `size`."""
+    wanted = f"a whole number from 1 to {size}"
+    check_number(name, rank, lambda r: isinstance(rank, Integral) and 1 <= r <= size, wanted)
 
 
 def check_damping(damping: Any) -> None:

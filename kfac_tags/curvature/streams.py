@@ -4,7 +4,7 @@ import itertools
 import operator
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kfac_tags._base.errors import here
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.tracer.tracing import signature
 
 MOST_KEPT_BYTES = 2**30  # of a loader that may turn out to be readable only once
@@ -20,7 +21,7 @@ _END = object()
 
 @jax.tree_util.register_static
 class Stream:
-    """The batches of a loader that have examples.
+    """The batches of a loader that have examples, packed for the loss of `analyser`.
 
     Nothing shows whether a loader starts anew until it has been read. So if `reads_again` is set,
     the first reading keeps its batches, up to a limit, until a second one yields some.
@@ -34,7 +35,7 @@ class Stream:
     """
 
     def __init__(
-        self, caller: str, batches: Any, is_empty: Callable[[Any], bool], progress: bool = False
+        self, caller: str, analyser: Analyser, params: Any, batches: Any, progress: bool
     ) -> None:
         is_iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
         if isinstance(batches, Mapping) or hasattr(batches, "shape") or not is_iterable:
@@ -43,7 +44,7 @@ class Stream:
                 "iterable of batches, such as `[batch]`."
             )
         self.caller, self.reads_again, self._progress = caller, False, progress
-        self._batches, self._is_empty = batches, is_empty
+        self._analyser, self._params, self._batches = analyser, params, batches
         self._open: Iterator[Any] | None = self._start()  # the rest of the first reading
         self.first = next(self._open, _END)
         if self.first is _END:
@@ -67,7 +68,8 @@ class Stream:
         seen: dict[int, Any] = {}
         for batch in self._batches:
             signature((batch,))  # names a leaf that is no array
-            if not self._is_empty(batch):
+            batch = self._analyser.loss.pack_batch(self._params, batch)
+            if not self._analyser.is_empty(self._params, batch):
                 yield batch if self.is_list else _detached(batch, seen)
 
     def __iter__(self) -> Iterator[Any]:

@@ -6,6 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from kfac_tags._base import paths
 from kfac_tags._base.devices import AxisName
 from kfac_tags._base.errors import check_choice, check_count, here
@@ -19,6 +22,7 @@ class Purpose(enum.Enum):
     LIKELIHOOD = enum.auto()  # only the losses that are recognised count
     ESTIMATE = enum.auto()  # every other term counts too, by its gradient
     TRAINING = enum.auto()  # and a negative weight, as in a policy gradient, counts by its size
+    HESSIAN = enum.auto()  # as for an estimate, but a function of the weights alone will do
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +51,12 @@ class Options:
             check_choice("wide_factors", self.wide_factors, ("diagonal", "blocks"))
         if self.micro_batch_size is not None:
             check_count("micro_batch_size", self.micro_batch_size, math.inf)
+
+    def trained(self, types: Any) -> list[int]:
+        """The leaves that have real elements and are not frozen, from the parameters' `types`."""
+        frozen, leaves = paths.select("frozen", self.frozen, types), jax.tree.leaves(types)
+        real = (i for i, a in enumerate(leaves) if a.size and jnp.issubdtype(a.dtype, jnp.floating))
+        return [i for i in real if i not in frozen]
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Options":

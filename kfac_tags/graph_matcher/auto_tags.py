@@ -11,7 +11,7 @@ from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.layers import MATCHED, bind_layer
 from kfac_tags.tracer.dataflow import is_float
-from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag
+from kfac_tags.tracer.graph import Graph, Node, Var, edit, is_loss_tag
 from kfac_tags.tracer.interpreter import run
 from kfac_tags.tracer.primitives import LAYOUT
 from kfac_tags.tracer.tracing import PerShape, leaf_range, trace
@@ -80,12 +80,10 @@ def _add_tags(graph: Graph, span: slice) -> None:
             layer = scales.pop() | {"y": layer["y"], "shift": layer["shift"]}
         layers.setdefault(node, []).append(layer)
 
-    for scope in {node.outputs[0].graph for node in layers}:
-        scope.nodes = [
-            n
-            for node in scope.nodes
-            for n in (node, *(_tag(at, node) for at in layers.get(node, ())))
-        ]
+    def tagged(node: Node) -> list[Node]:
+        return [node, *(_tag(layer, node) for layer in layers.get(node, ()))]
+
+    edit(graph, tagged)
 
 
 def _parameter(use: Use, facts: Facts) -> Var:

@@ -8,22 +8,12 @@ import numpy as np
 
 from kfac_tags._base import versions
 from kfac_tags.tags.primitives import with_role
-from kfac_tags.tracer.dataflow import Flow, is_float, links
+from kfac_tags.tracer.dataflow import Flow, is_float, is_ref, links
 from kfac_tags.tracer.graph import CUSTOM_CALLS, TRANSPARENT, Graph, Node, Var, is_loss_tag
-from kfac_tags.tracer.primitives import AFFINE, COPIES, LAYOUT, SLICES
+from kfac_tags.tracer.primitives import AFFINE, CALLBACKS, COLLECTIVES, COPIES, LAYOUT, SLICES
 
-_UNREPEATABLE = (
-    "callback",
-    "axis_index",
-    "rng_uniform",
-    "psum",
-    "all_",
-    "ref",
-    "get",
-    "swap",
-    "freeze",
-    "loss_tag",
-)
+# Even from constants, these give nothing that could be computed while tracing.
+_UNREPEATABLE = CALLBACKS | COLLECTIVES | {"rng_uniform", "loss_tag"}
 
 
 def operand_of(node: Node, output: Var) -> Var:
@@ -64,7 +54,8 @@ class Facts:
                 self._enter(node)
             elif all(map(self.is_fixed, node.inputs)):
                 opaque = node.bodies and node.name not in CUSTOM_CALLS
-                if not opaque and not any(word in node.name for word in _UNREPEATABLE):
+                has_refs = any(map(is_ref, node.inputs + node.outputs))
+                if not (opaque or has_refs or node.name in _UNREPEATABLE):
                     self._fixed.update(node.outputs)
             elif node.name in LAYOUT or node.name in SLICES or node.name in AFFINE:
                 rest = [v for v in node.inputs if v not in self.weights and is_float(v)]
@@ -176,6 +167,12 @@ def loss_tags(graph: Graph) -> list[Node]:
 
 def loss_inputs(tags: Iterable[Node]) -> list[Var]:
     return [var for tag in tags for var in with_role(tag.params, tag.inputs, "input")]
+
+
+def value_shape(tag: Node) -> tuple[int, ...]:
+    """The shape of the values of a loss, with an axis for each scan around it."""
+    shape = loss_inputs([tag])[0].stacked_shape
+    return shape[: len(shape) - tag.params["family"].event_ndim]
 
 
 def is_inferred(tag: Node) -> bool:

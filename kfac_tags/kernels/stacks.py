@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base.devices import ONE, Devices
+from kfac_tags.kernels.mapping import padded
 from kfac_tags.kernels.reductions import joined
 
 Operands = tuple[Array, ...]  # those of one block; each has the block's groups as its leading axis
@@ -42,8 +43,7 @@ def map_stacked(
 
 
 def _divided(function: Callable[..., Any], stacks: Sequence[Array], devices: Devices) -> Any:
-    if idle := -len(stacks[0]) % devices.count:
-        stacks = [jnp.pad(a, [(0, idle)] + [(0, 0)] * (a.ndim - 1)) for a in stacks]
+    stacks = [padded(a, len(a) + -len(a) % devices.count) for a in stacks]
     return devices.divide(functools.partial(_in_chunks, function), *stacks)
 
 

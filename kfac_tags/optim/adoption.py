@@ -11,7 +11,7 @@ from kfac_tags._base import paths
 from kfac_tags._base.errors import here
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags._base.paths import Keys
-from kfac_tags.blocks.formats import check_format
+from kfac_tags.blocks.statistics import FORMAT
 from kfac_tags.optim.orthogonal.starts import FRESH
 
 State = TypeVar("State")
@@ -46,6 +46,7 @@ def adopt(old: Any, fresh: State) -> State:
         1
     """
     stored, wanted = _arrays(old), _arrays(fresh)
+    _check_formats(stored)
     old_places, places = _rule_places(stored), _rule_places(wanted)
     if not old_places or not places:
         name = "fresh" if old_places else "old"
@@ -90,6 +91,16 @@ def _arrays(state: Any) -> Arrays:
     return {_keys(path): a for path, a in jax.tree.leaves_with_path(state)}
 
 
+def _check_formats(stored: Arrays) -> None:
+    numbers = (a for keys, a in stored.items() if keys[-2:] == _FORMAT)
+    known = (int(np.max(np.asarray(a))) for a in numbers if not isinstance(a, jax.core.Tracer))
+    if (newest := max(known, default=FORMAT)) > FORMAT:
+        raise ValueError(
+            f"`old` ({here()}) was stored by a later version of kfac_tags, in format {newest}. "
+            "Install the version that wrote it. Nothing was changed."
+        )
+
+
 def _rule_places(arrays: Arrays) -> list[Keys]:
     return [
         keys[:-2] for keys in arrays if keys[-2:] == _FORMAT and (*keys[:-2], "steps") in arrays
@@ -106,7 +117,6 @@ def _below(place: Keys, arrays: Arrays) -> Arrays:
 
 def _carried(old: Arrays, fresh: Arrays) -> Arrays:
     """The arrays of one rule's `old` state that go on in a `fresh` one."""
-    check_format(old[_FORMAT])
     if _rule(old) != _rule(fresh):
         raise ValueError(
             f"The state at {here()} is one of the {_rule(old)} rule, which the {_rule(fresh)} rule "

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.batches.partition import Index
@@ -69,7 +69,7 @@ class Observation(NamedTuple):
     evaluation: Evaluation
     aux: chex.ArrayTree | None
     sums: EstimatorState  # the request's, with this batch if that was due and it is healthy
-    healthy: Array  # whether all is finite, and the state has a known format
+    healthy: Array  # whether all is finite
 
 
 def observe(objective: Objective, request: Request, with_suboptimality: bool) -> Observation:
@@ -99,11 +99,11 @@ def observe(objective: Objective, request: Request, with_suboptimality: bool) ->
     def with_factors() -> tuple[Any, ...]:
         (evaluation, means), sums, aux = batch.with_effects().reduce(both)
         new = Measurement(means, sums).state()
-        return evaluation, aux, *_added(request, new, _is_healthy(evaluation, request))
+        return evaluation, aux, *_added(request, new, _is_healthy(evaluation))
 
     def without_factors() -> tuple[Any, ...]:
         evaluation, _, aux = batch.with_effects().reduce(lambda forward, _: evaluate(forward))
-        return evaluation, aux, request.sums, _is_healthy(evaluation, request)
+        return evaluation, aux, request.sums, _is_healthy(evaluation)
 
     return Observation(batch, *when(request.due, with_factors, without_factors))
 
@@ -112,7 +112,7 @@ def observe_factors(
     batch: SplitBatch, request: Request, evaluation: Evaluation, aux: Any = None
 ) -> Observation:
     """Measures the factors of a batch whose `evaluation` is known."""
-    healthy = _is_healthy(evaluation, request)
+    healthy = _is_healthy(evaluation)
 
     def add() -> tuple[EstimatorState, Array]:
         read = request.subsample or batch
@@ -126,10 +126,9 @@ def observe_factors(
     return Observation(batch, evaluation, aux, sums, healthy)
 
 
-def _is_healthy(evaluation: Evaluation, request: Request) -> Array:
+def _is_healthy(evaluation: Evaluation) -> Array:
     gradient, loss, _ = evaluation
-    finite = jnp.isfinite(total([0 if loss is None else loss, dot(gradient, gradient)]))
-    return finite & formats.is_usable(request.sums)
+    return jnp.isfinite(total([0 if loss is None else loss, dot(gradient, gradient)]))
 
 
 def _measure(batch: SplitBatch, request: Request, forward: Forward, part: Index) -> Measurement:

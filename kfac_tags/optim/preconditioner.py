@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import devices, meshes, paths
-from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.weights import check_signs
@@ -23,8 +22,7 @@ from kfac_tags.optim.rules.base import Rule
 from kfac_tags.optim.schedules import value_at
 from kfac_tags.optim.settings import Recipe
 from kfac_tags.optim.step import Damping, RuleState
-from kfac_tags.tracer.calls.arguments import Arguments
-from kfac_tags.tracer.calls.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -37,8 +35,7 @@ class Preconditioner:
 
     def __init__(self, loss: LossFunction, fixed: Recipe, options: dict[str, Any]) -> None:
         self._fixed, self._options, self._given = fixed, Options.of(options), options
-        self._arguments, self._guard = Arguments(loss, self._options.axis_name), FormatGuard()
-        self._loss = ShardedLoss(self._arguments.loss)
+        self._loss = PackedLoss(loss, self._options.axis_name)
         self._analysers: dict[frozenset[int], Analyser] = {}
         self._tree: Any = None  # of the parameters at `init`
         self._paths: list[Any] = []
@@ -46,7 +43,6 @@ class Preconditioner:
 
         def precondition(chosen: frozenset[int], grads: Leaves, *args: Any) -> Any:
             state, params, batch, *rest = args
-            self._loss.expect(params, batch)
             leaves = jax.tree.leaves(params)
             # The parameters come first, because the updates are to be sharded like them.
             return meshes.automatic(lambda _, *a: self._precondition(chosen, *a), 2)(
@@ -65,7 +61,7 @@ class Preconditioner:
 
     def _pack(self, params: Any, whole: Any, batch: Any) -> tuple[Any, Any, list[int | None]]:
         """All parameters and the batch, and the number there of each array of `params`."""
-        whole, batch = self._arguments.pack(whole, (batch,), {})
+        whole, batch = self._loss.pack(whole, (batch,), {})
         return whole, batch, subtrees.locate(params, whole)
 
     def init(
@@ -104,7 +100,6 @@ class Preconditioner:
         self, updates: Any, state: Any, params: Any, whole: Any, batch: Any, arrays: dict[str, Any]
     ) -> tuple[Any, RuleState]:
         """The preconditioned `updates` and the next state."""
-        self._guard.check(getattr(state, "sums", None))
         whole, batch, numbers = self._pack(params, whole, batch)
         tree: Any = jax.tree.structure(params)
         chosen = frozenset(i for i in numbers if i is not None)
@@ -113,7 +108,6 @@ class Preconditioner:
         with naming_non_arrays(whole, batch):
             operands = grads, state, self._as_at_init(whole), batch, arrays
             scaled, new, _ = self._compiled(chosen, *operands)
-        self._guard.trust(new.sums)
         return subtrees.updates_like(params, updates, numbers, scaled), new
 
     def _precondition(

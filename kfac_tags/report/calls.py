@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.tracer.calls.arguments import Arguments, takes
-from kfac_tags.tracer.calls.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import PackedLoss
+from kfac_tags.tracer.calls.signatures import takes
 
 
 def bind(
@@ -16,7 +16,5 @@ def bind(
     known = {field.name for field in dataclasses.fields(Options)}
     own = {k: v for k, v in keywords.items() if k not in known and (k == "batch" or takes(loss, k))}
     options = Options.of({k: v for k, v in keywords.items() if k not in own})
-    arguments = Arguments(loss, options.axis_name)
-    sharded, packed = ShardedLoss(arguments.loss), arguments.pack(params, args, own)
-    sharded.expect(*packed)
-    return sharded, *packed, options
+    packed = PackedLoss(loss, options.axis_name)
+    return packed, *packed.pack(params, args, own), options

@@ -12,12 +12,12 @@ from kfac_tags._base import meshes
 from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.splitting.splitter import Plan, Splitter
+from kfac_tags.estimation.splitting.splitter import Plan
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.products import widened
 from kfac_tags.report.calls import bind
@@ -130,7 +130,7 @@ def find_non_finite(
     analyser = Analyser(loss, chosen, needs_blocks=False, purpose=Purpose.TRAINING)
     plan = Plan()
     if chosen.independent_parts:
-        plan = Splitter(loss, chosen, *meshes.without_shardings((params, batch))).plan(1)
+        plan = analyser.splitter(params, batch).plan(1)
     # Parts that stand for the whole batch have its faults, and no others.
     plan = Plan() if plan.programs else plan
     parts = (plan.part(batch, *pair) for pair in enumerate(plan.sizes))

@@ -13,7 +13,7 @@ from kfac_tags._base.errors import FallbackError
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks.factors import Dense
 from kfac_tags.blocks.layout import Block, Layout
-from kfac_tags.estimation.analysis.analyser import Analyser, fallback_message
+from kfac_tags.estimation.analyser import Analyser, fallback_message
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.graph_matcher.layers.matrices import Matrix

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from kfac_tags._base import versions
-from kfac_tags.tracer.graph import CUSTOM_CALLS, Graph, Node, Var, holds, is_layer_tag, is_loss_tag
-from kfac_tags.tracer.primitives import NO_DERIVATIVE
+from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag, is_loss_tag
+from kfac_tags.tracer.primitives import NO_DERIVATIVE, WITH_BODIES
 
 
 @functools.cache
@@ -63,11 +63,6 @@ def links(node: Node) -> Iterator[tuple[Var, Var, int]]:
             yield from ((a, b, 0) for a, b in zip(body.outputs, node.outputs))
 
 
-def has_links(node: Node) -> bool:
-    """Whether `links` describes `node`."""
-    return node.name in ("scan", "cond", "while") or node.name in CUSTOM_CALLS
-
-
 def operands(node: Node) -> list[Var]:
     """The inputs that a node's outputs are computed from."""
     return node.inputs[:1] if is_loss_tag(node) else node.inputs
@@ -84,7 +79,7 @@ class Flow:
             self.producer.update((var, node) for var in node.outputs)
             if derivatives and node.name in NO_DERIVATIVE:
                 continue
-            edges = [link[:2] for link in links(node)] if has_links(node) else []
+            edges = [link[:2] for link in links(node)] if node.name in WITH_BODIES else []
             # A custom derivative may depend on any operand, whatever the body does.
             if node.name not in ("scan", "cond", "while"):
                 edges += [(a, b) for a in operands(node) for b in node.outputs]

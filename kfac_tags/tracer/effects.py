@@ -7,13 +7,14 @@ import jax
 
 from kfac_tags.tracer.dataflow import is_ref
 from kfac_tags.tracer.graph import Graph, Node, Var
+from kfac_tags.tracer.primitives import CALLBACKS
 
 Snapshot = dict[int, Any]  # the contents of each ref from outside, by the ref's identity
 
 
 def is_message(node: Node) -> bool:
     """Whether `node` only tells the host something, as `jax.debug.print` does."""
-    return not node.outputs and ("callback" in node.name or node.name == "debug_print")
+    return not node.outputs and node.name in CALLBACKS
 
 
 def _outside_refs(graph: Graph, args: Sequence[Any]) -> dict[Var, Any]:

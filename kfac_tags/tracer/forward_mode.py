@@ -4,8 +4,6 @@ Each such node gets the best tangent that can be had for it alone, and the rest 
 its own. So even central differences meet only the rounding of that one node.
 """
 
-import enum
-import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,15 +21,7 @@ from kfac_tags.tracer.tracing import can_compile
 
 Arrays = list[Array]
 Function = Callable[[Arrays], Arrays]
-
-
-class Way(enum.Enum):
-    """How a node's tangents are found, from the best to the worst."""
-
-    TRANSPOSED = enum.auto()  # the transpose of its backward rule
-    TWICE_BACKWARD = enum.auto()  # the slope of that rule at zero, if JAX cannot transpose it
-    BODY = enum.auto()  # the forward mode of the function that the rule belongs to
-    DIFFERENCES = enum.auto()
+Tangents = Callable[[Sequence[Any], Arrays], Arrays]  # of the operands and their tangents
 
 
 class _Call(NamedTuple):
@@ -48,34 +38,37 @@ class _Call(NamedTuple):
 
         return of_moving
 
-    def tangents(self, way: Way | None, args: Sequence[Any], dots: Arrays) -> Arrays:
-        """The tangents of the floating-point results. With no `way`, JAX's own."""
-        at, function = [args[i] for i in self.moving], self.function(args)
-        if way is Way.BODY:
-            function = self.function(args, lambda *a: run(self.node.bodies[0], a)[0])
-        if way in (None, Way.BODY):
-            return jax.jvp(function, (at,), (dots,))[1]
-        if way is Way.DIFFERENCES:
-            return directional_derivative(function, at, dots)
-        outputs, pull = jax.vjp(function, at)
-        if way is Way.TRANSPOSED:
-            return jax.linear_transpose(pull, outputs)((dots,))[0]
+    def by_jvp(self, args: Sequence[Any], dots: Arrays) -> Arrays:
+        """The tangents of the results, by JAX's own forward mode."""
+        return jax.jvp(self.function(args), (self.at(args),), (dots,))[1]
+
+    def by_transposing(self, args: Sequence[Any], dots: Arrays) -> Arrays:
+        """The transpose of the backward rule. Its derivative exists for more rules than that."""
+        outputs, pull = jax.vjp(self.function(args), self.at(args))
         return jax.vjp(pull, list(map(jnp.zeros_like, outputs)))[1]((dots,))[0]
 
-    def allows(self, way: Way | None) -> bool:
-        if way is Way.BODY and self.node.name not in CUSTOM_CALLS:
-            return False
-        types = [var.aval for var in self.node.inputs]
-        dots = [types[i] for i in self.moving]
-        return can_compile(functools.partial(self.tangents, way), types, dots)
+    def by_body(self, args: Sequence[Any], dots: Arrays) -> Arrays:
+        """The forward mode of the function that a custom rule belongs to."""
+        body = self.function(args, lambda *a: run(self.node.bodies[0], a)[0])
+        return jax.jvp(body, (self.at(args),), (dots,))[1]
 
-    def with_rule(self, way: Way) -> Callable[..., Any]:
-        """The node's `apply`, whose forward mode goes that `way`."""
+    def by_differences(self, args: Sequence[Any], dots: Arrays) -> Arrays:
+        return directional_derivative(self.function(args), self.at(args), dots)
+
+    def at(self, args: Sequence[Any]) -> Arrays:
+        return [args[i] for i in self.moving]
+
+    def allows(self, tangents: Tangents) -> bool:
+        types = [var.aval for var in self.node.inputs]
+        return can_compile(tangents, types, self.at(types))
+
+    def with_rule(self, tangents: Tangents) -> Callable[..., Any]:
+        """The node's `apply`, with these `tangents` as its forward mode."""
         apply = jax.custom_jvp(lambda *args: list(self.node.apply(*args)))
 
         @apply.defjvp
         def _(args: Sequence[Any], dots: Sequence[Any]) -> tuple[Any, Any]:
-            found = iter(self.tangents(way, args, [dots[i] for i in self.moving]))
+            found = iter(tangents(args, self.at(dots)))
             return apply(*args), [
                 next(found) if is_float(var) else np.zeros(var.shape, jax.dtypes.float0)
                 for var in self.node.outputs
@@ -84,42 +77,35 @@ class _Call(NamedTuple):
         return apply
 
 
-class Substitutes:
-    """The nodes between the variables `start` and `end` that need a forward mode, each with one.
+def forward_modes(
+    graph: Graph, start: Iterable[Var], end: Iterable[Var], reports: bool = True
+) -> dict[Node, Callable[..., Any]]:
+    """What to run in place of each node between `start` and `end` that has no forward mode.
 
-    Attributes:
-        applies: what the interpreter is to call for each of them.
+    Args:
+        reports: whether to warn of the nodes that get only central differences.
     """
-
-    def __init__(self, graph: Graph, start: Iterable[Var], end: Iterable[Var]) -> None:
-        flow, self._ways = Flow(graph), dict[Node, Way]()
-        moving, fine = flow.downstream(start), set[str]()
-        self.applies: dict[Node, Callable[..., Any]] = {}
-        for node in _on_path(graph, moving & flow.upstream(end)):
-            call = _Call(node, [i for i, var in enumerate(node.inputs) if var in moving])
-            if node.name in fine or call.allows(None):
-                fine.update(() if node.bodies else [node.name])
-                continue
-            self._ways[node] = next(w for w in Way if w is Way.DIFFERENCES or call.allows(w))
-            self.applies[node] = call.with_rule(self._ways[node])
-
-    @property
-    def follow_backward_rules(self) -> bool:
-        """Whether the tangents are exactly the transpose of the backward pass."""
-        return set(self._ways.values()) <= {Way.TRANSPOSED, Way.TWICE_BACKWARD}
-
-    def report(self) -> None:
-        """Warns if some tangents are only approximate."""
-        lines = {node.line for node, way in self._ways.items() if way is Way.DIFFERENCES}
-        if lines:
-            warn(
-                FallbackWarning(
-                    f"JAX has no forward mode for the kernel at {', '.join(sorted(lines))}, so "
-                    "products take central differences of it. They are good to about four digits "
-                    "in float32, and to a few percent in bfloat16. For more, give the kernel a "
-                    "forward mode, or run it in higher precision."
-                )
+    flow, applies, differenced = Flow(graph), {}, set[str]()
+    moving, fine = flow.downstream(start), set[str]()
+    for node in _on_path(graph, moving & flow.upstream(end)):
+        call = _Call(node, [i for i, var in enumerate(node.inputs) if var in moving])
+        if node.name in fine or call.allows(call.by_jvp):
+            fine.update(() if node.bodies else [node.name])
+            continue
+        exact = [call.by_transposing] + [call.by_body] * (node.name in CUSTOM_CALLS)
+        tangents = next(filter(call.allows, exact), None)
+        applies[node] = call.with_rule(tangents or call.by_differences)
+        differenced.update(() if tangents else [node.line])
+    if differenced and reports:
+        warn(
+            FallbackWarning(
+                f"JAX has no forward mode for the kernel at {', '.join(sorted(differenced))}, so "
+                "products take central differences of it. They are good to about four digits in "
+                "float32, and to a few percent in bfloat16. For more, give the kernel a forward "
+                "mode, or run it in higher precision."
             )
+        )
+    return applies
 
 
 def _on_path(graph: Graph, path: Collection[Var]) -> Iterable[Node]:
@@ -142,11 +128,10 @@ def pushforward(function: Callable[[Any], Any], at: Any) -> Callable[[Any], Any]
         return plain
     jaxpr, result = jax.make_jaxpr(function, return_shape=True)(at)
     graph = build(jaxpr)
-    substitutes = Substitutes(graph, graph.inputs, graph.outputs)
-    substitutes.report()
+    applies = forward_modes(graph, graph.inputs, graph.outputs)
 
     def mended(at: Any) -> Any:
-        outputs = run(graph, jax.tree.leaves(at), applies=substitutes.applies)[0]
+        outputs = run(graph, jax.tree.leaves(at), applies=applies)[0]
         return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
     return lambda dots: jax.jvp(mended, (at,), (dots,))[1]

@@ -73,6 +73,7 @@ class Node:
     checkpoints: tuple[Checkpoint, ...] = ()
     sources: tuple[Any, ...] = ()  # of the equation, then of the calls around it
     bodies: list["Graph"] = dataclasses.field(default_factory=list)
+    found: Any = None  # of a loss tag that the matcher has added: a pytree of further variables
 
     @property
     def line(self) -> str:
@@ -227,6 +228,24 @@ def build(
     return graph
 
 
+def duplicate(graph: Graph) -> Graph:
+    """A graph of the same function, which can be edited without changing `graph`."""
+    graphs: dict[Graph, Graph] = {}
+    twin = functools.cache(lambda var: Var(var.aval, graphs[var.graph], var.value))
+
+    def of_graph(old: Graph, owner: Node | None, parent: Graph | None) -> Graph:
+        new = graphs[old] = Graph(owner, parent)
+        new.inputs, new.outputs = list(map(twin, old.inputs)), list(map(twin, old.outputs))
+        for node in old.nodes:
+            inputs, outputs = list(map(twin, node.inputs)), list(map(twin, node.outputs))
+            new.nodes.append(copy := dataclasses.replace(node, inputs=inputs, outputs=outputs))
+            copy.bodies = [of_graph(body, copy, new) for body in node.bodies]
+            copy.found = node.found and jax.tree.map(twin, node.found)
+        return new
+
+    return of_graph(graph, None, None)
+
+
 def _insert(jaxpr: Any, inputs: Sequence[Var], like: Node, into: list[Node]) -> list[Var]:
     graph = like.outputs[0].graph
     kept, graph.nodes = graph.nodes, into
@@ -262,24 +281,37 @@ def custom_calls(graph: Graph) -> Iterator[Node]:
                 yield from custom_calls(body)
 
 
+def edit(graph: Graph, replace: Callable[[Node], Sequence[Node] | None]) -> bool:
+    """Puts the nodes that `replace` returns in the place of each node, also in scans and branches.
+
+    A node for which it returns None stays. Returns whether any was replaced.
+    """
+    nodes: list[Node] = []
+    changed = False
+    for node in graph.nodes:
+        if node.name in TRANSPARENT:
+            changed |= any([edit(body, replace) for body in node.bodies])
+        new = replace(node)
+        nodes += [node] if new is None else new
+        changed |= new is not None
+    graph.nodes = nodes
+    return changed
+
+
 def open_calls(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     """Replaces the `wanted` calls that have custom derivatives by their bodies.
 
     Returns whether there were any. The graph then has the derivatives of the bodies.
     """
-    nodes: list[Node] = []
-    opened = False
-    for node in graph.nodes:
-        if node.name in CUSTOM_CALLS and node.outputs and wanted(node):
-            results = _insert(node.params["call_jaxpr"], node.inputs, node, nodes)
-            nodes += [redefine(*pair, node) for pair in zip(node.outputs, results)]
-            opened = True
-            continue
-        if node.name in TRANSPARENT:
-            opened |= any([open_calls(body, wanted) for body in node.bodies])
-        nodes.append(node)
-    graph.nodes = nodes
-    return opened
+
+    def body(node: Node) -> list[Node] | None:
+        if not (node.name in CUSTOM_CALLS and node.outputs and wanted(node)):
+            return None
+        nodes: list[Node] = []
+        results = _insert(node.params["call_jaxpr"], node.inputs, node, nodes)
+        return nodes + [redefine(*pair, node) for pair in zip(node.outputs, results)]
+
+    return edit(graph, body)
 
 
 def is_loss_tag(node: Node) -> bool:

@@ -70,10 +70,11 @@ def test_estimator_takes_the_arguments_one_by_one_or_as_a_tuple():
     state = estimator.update(estimator.init(W, X, Y), W, X, Y, key=KEY)
     state = estimator.update(state, W, (X, Y), key=KEY)
     assert_close(estimator.operator(state).to_dense(), HESSIAN, 1e-5)
+    optional = kt.Estimator(lambda w, x, y=0.0: 2 * loss(w, x, y), mode="exact")
+    state = optional.update(optional.init(W, X, Y), W, X, Y, key=KEY)
+    assert_close(optional.operator(state).to_dense(), 2 * HESSIAN, 1e-5)
 
 
 def test_a_batch_that_does_not_fit_is_named():
     with pytest.raises(TypeError, match=r"`loss` \(test_arguments.*needs 2 arguments.*a tuple"):
         kt.ggn(loss, W, [X[:2]])
-    with pytest.raises(TypeError, match="can be called with one batch"):
-        kt.Estimator(of_a_batch).init(W, X, Y)

@@ -70,10 +70,13 @@ def test_differences_of_one_kernel_are_near_its_own_rounding(operator, rounding)
 
 
 @pytest.mark.usefixtures("x64")
-def test_few_outputs_are_exact_through_a_kernel_without_any_rule():
+def test_an_opaque_backward_rule_gives_way_to_the_function_that_it_belongs_to():
+    kernel = jax.custom_vjp(jnp.tanh)
+    backward = opaque(lambda a, g: g / jnp.cosh(a) ** 2)
+    kernel.defvjp(lambda a: (jnp.tanh(a), a), lambda a, g: (backward(a, g),))
     params, x = draw(stack=(2, 3, 3), head=(3, 2)), normal(5, 3)
     expected = gauss_newton(lambda p: model(jnp.tanh, p, x), lambda a: jnp.mean(a**2), params)
-    assert_close(kt.ggn(functools.partial(loss, fused(jnp.tanh)), params, [x]).to_dense(), expected)
+    assert_close(kt.ggn(functools.partial(loss, kernel), params, [x]).to_dense(), expected)
 
 
 @pytest.mark.usefixtures("x64")

@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward

@@ -126,7 +126,6 @@ class Optimizer:
             )
         given = {"learning_rate": learning_rate, "momentum": momentum, "damping": damping}
         settings = {name: self._per_device(name, value, state) for name, value in given.items()}
-        self._curvature.check(state.estimator_state)
 
         def next_batch() -> Any:
             return batch if data_iterator is None else next(data_iterator)
@@ -142,7 +141,6 @@ class Optimizer:
         params, state, func_state, stats = self._compiled_step(
             params, state, rng, next_batch(), func_state, settings
         )
-        self._curvature.trust(state.estimator_state)
         return params, state, *[func_state] * self._arguments.value_func_has_state, stats
 
     def _per_device(self, name: str, value: Any, state: OptimizerState) -> Any:

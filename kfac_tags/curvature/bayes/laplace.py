@@ -24,9 +24,10 @@ from kfac_tags.curvature.bayes.posterior import (
     check_noise,
     check_positive,
 )
-from kfac_tags.curvature.fitting import Fitting, open_stream, within
+from kfac_tags.curvature.fitting import Fitting, within
 from kfac_tags.curvature.observations import Observations
-from kfac_tags.estimation.analysis.analyser import Analyser, check_likelihood
+from kfac_tags.curvature.streams import Stream
+from kfac_tags.estimation.analyser import Analyser, check_likelihood
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import probes
@@ -115,7 +116,7 @@ def laplace(
     options = within(subset, params, options)
     trial = Options.of({"mode": mode or "exact", **options})
     surveyor = Analyser(loss, trial, False, Purpose.LIKELIHOOD)
-    stream = open_stream("laplace", surveyor, params, batches, progress)
+    stream = Stream("laplace", surveyor, params, batches, progress)
     analysis = surveyor.for_batch(params, stream.first)
     likelihood = _likelihood(analysis)
     check_likelihood(analysis)

@@ -23,7 +23,7 @@ from kfac_tags.curvature.fitting import Fitted, Fitting
 from kfac_tags.curvature.joining import Weighted
 from kfac_tags.curvature.observations import Observations
 from kfac_tags.estimation.passes import probes
-from kfac_tags.estimation.passes.forward import Forward, coloured, weighted, whitened
+from kfac_tags.estimation.passes.forward import Forward, times_weight
 from kfac_tags.kernels.mapping import map_model
 
 BY_BLOCKS = ("kfac", "ekfac")  # the methods that keep the layers apart
@@ -75,9 +75,8 @@ class Linearised:
             bases, values = fitted.operator.spectrum()
             spectrum = Spectrum(bases, {name: self._scale * a for name, a in values.items()})
             return EigenOperator(layout, version, spectrum)
-        first, key = jax.random.split(self._key)
-        start = jax.random.normal(first, (rank or layout.size, layout.size), layout.dtype)
-        found, vectors = krylov.top_eigenpairs(self.products(shift), start, key, None, 100)
+        shape = rank or layout.size, layout.size
+        found, vectors = krylov.top_eigenpairs(self.products(shift), shape, layout.dtype, self._key)
         return Eigenpairs(layout, version, jnp.maximum(found, 0), vectors)
 
 
@@ -87,8 +86,8 @@ def _scaled(found: Weighted, scale: Array) -> Any:
 
 
 def _gradient(forward: Forward, _: Array, __: None) -> tuple[Array, None]:
-    pairs = zip(forward.losses, probes.gradients(forward))
-    gradient = forward.pull([weighted(loss, weighted(loss, own)) for loss, own in pairs])[0]
+    cotangents = map(times_weight, forward.signed_weights, probes.gradients(forward))
+    gradient = forward.pull(list(cotangents))[0]
     return forward.analysis.layout.ravel(gradient), None
 
 
@@ -97,13 +96,7 @@ def _products(forward: Forward, _: Array, rows: Array) -> tuple[Array, None]:
     layout: Layout = analysis.layout
 
     def product(row: Array) -> Array:
-        pairs = zip(forward.losses, forward.push(layout.unravel(row), exactly=True))
-        return layout.ravel(forward.pull([coloured(f, whitened(f, a)) for f, a in pairs])[0])
+        return layout.ravel(forward.gauss_newton(layout.unravel(row)))
 
     each = sum(math.prod(var.stacked_shape) for node in analysis.path for var in node.outputs)
-    most = min(max(_ELEMENTS // (each + layout.size), 1), len(rows))
-    # Equal chunks compile once.
-    count = -(-len(rows) // most)
-    size = -(-len(rows) // count)
-    padded = jnp.pad(rows, [(0, count * size - len(rows)), (0, 0)])
-    return map_model(product, padded, size)[: len(rows)], None
+    return map_model(product, rows, max(_ELEMENTS // (each + layout.size), 1)), None

@@ -1,21 +1,20 @@
 """Chooses the most exact form of a posterior's curvature that fits a budget."""
 
 import math
-from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base.errors import check_choice, check_number, here
+from kfac_tags._base.errors import check_choice, here
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.bayes.linearised import Linearised
 from kfac_tags.curvature.bayes.spreads import Eigenpairs, FittedCurvature
-from kfac_tags.curvature.operators import MAX_BASIS_BYTES, MOST_DECOMPOSED
+from kfac_tags.curvature.operators import MAX_BASIS_BYTES, MOST_DECOMPOSED, check_rank
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.graph_matcher.facts import loss_inputs
+from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
 from kfac_tags.graph_matcher.flops import count_flops
 
 # The budget of the default: the numbers that a posterior keeps, its rank, and the work of its fit.
@@ -37,9 +36,9 @@ def check_method(method: str | None, rank: Any, mode: str | None, layout: Layout
         raise ValueError(
             f'method="{method}" ({here()}) takes the exact Gauss-Newton matrix. Leave out `mode`.'
         )
-    n, wanted = layout.size, f"a whole number from 1 to {layout.size}"
+    n = layout.size
     if rank is not None:
-        check_number("rank", rank, lambda r: isinstance(rank, Integral) and 1 <= r <= n, wanted)
+        check_rank("rank", rank, n)
     needed = 4 * min(krylov.basis_size(rank or n), n) * n * layout.dtype.itemsize
     if needed > MAX_BASIS_BYTES:
         raise ValueError(
@@ -60,9 +59,7 @@ def most_exact(
     layout, ends = analysis.layout, loss_inputs(analysis.tags)
     if analysis.mode == "empirical" or isinstance(count, jax.core.Tracer):
         return "kfac", None, model.curvature("kfac", None)
-    events = [tag.params["family"].event_ndim for tag in analysis.tags]
-    shapes = [loss_inputs([tag])[0].stacked_shape for tag in analysis.tags]
-    batches = float(count) / sum(math.prod(s[: len(s) - n]) for s, n in zip(shapes, events))
+    batches = float(count) / sum(math.prod(value_shape(tag)) for tag in analysis.tags)
     results = {var for node in analysis.path for var in node.outputs}
     elements = sum(math.prod(var.stacked_shape) for var in results)
     work = _PASSES * batches * (count_flops(analysis.graph, results) + elements)

@@ -15,7 +15,6 @@ from jax import Array
 from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackWarning, check_count, check_key, check_number, here, warn
 from kfac_tags._base.flags import lenient_methods
-from kfac_tags.blocks.formats import check_format
 from kfac_tags.curvature.bayes import evidence, predictive
 from kfac_tags.curvature.bayes.predictive import Centred, Predictive
 from kfac_tags.curvature.bayes.spreads import FittedCurvature, Spread, quadratic_form, spread_of
@@ -117,7 +116,6 @@ class Posterior:
 
     def log_marginal_likelihood(self) -> Array:
         """`log p(data | θ) + log p(θ) - ½ log det(precision / 2π)`, at the trained `θ`."""
-        check_format(self.curvature.format)
         return self._log_marginal_likelihood()
 
     @meshes.compiled
@@ -143,7 +141,6 @@ class Posterior:
                 Otherwise it maximises `log_marginal_likelihood`, which is right only for
                 parameters that were trained to convergence under the tuned prior.
         """
-        check_format(self.curvature.format)
         fit, noise = self._fit(), noise and self.likelihood == "normal"
         search = self.__dict__.get("_search")
         if refit and search is not None and not isinstance(fit.mode, jax.core.Tracer):
@@ -161,7 +158,6 @@ class Posterior:
         return self._changed(priors=fit.priors, variance=fit.variance)
 
     def _spread(self) -> Spread:
-        check_format(self.curvature.format)
         return spread_of(self.curvature, self.count / (2 * self.variance), self.priors)
 
     def log_density(self, params: Any) -> Array:
@@ -169,7 +165,6 @@ class Posterior:
 
         Its negative is the penalty that makes this posterior the prior of the next task.
         """
-        check_format(self.curvature.format)
         check_like(params, self.mean)
         return self._log_density(params)
 
@@ -194,7 +189,6 @@ class Posterior:
 
         The others have at least 32 bits, since bfloat16 would round most of a draw away.
         """
-        check_format(self.curvature.format)
         (leaves, tree), drawn = jax.tree.flatten(self.mean), self._sample(key)
         return jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
 
@@ -217,7 +211,7 @@ class Posterior:
         def make() -> Callable[..., Any]:
             return jax.jit(functools.partial(predictive.evaluate, statistic, model, cutting))
 
-        program = self._programs.get((statistic, cutting), make, model, (self.mean, x))
+        program = self._programs.get((statistic, model, cutting), make, model, (self.mean, x))
         return program(self.mean, x, self._spread(), keys)
 
     @functools.cached_property

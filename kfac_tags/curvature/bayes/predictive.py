@@ -12,11 +12,11 @@ from jax import Array, lax
 from kfac_tags._base import devices, meshes, paths
 from kfac_tags._base.errors import describe, here
 from kfac_tags.curvature.bayes.spreads import Spread, passes_at_once
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.splitting.splitter import Plan
-from kfac_tags.kernels.mapping import map_model
+from kfac_tags.kernels.mapping import add_up, map_model
 from kfac_tags.tags.losses import squared_error
 
 MAX_COVARIANCE_BYTES = 2**31
@@ -64,7 +64,7 @@ def covariance(forward: Forward, spread: Spread, _: None) -> Array:
     def column(output: Array) -> Array:
         one = jax.nn.one_hot(output, mean.size, dtype=layout.dtype).reshape(mean.shape)
         direction = spread.times(forward.pull([(one,)])[0])
-        return forward.push(direction, exactly=True)[0][0].ravel()
+        return forward.push(direction)[0][0].ravel()
 
     found = map_model(column, jnp.arange(mean.size), passes_at_once(forward, layout.size))
     return ((found + found.T) / 2).reshape(mean.shape * 2)
@@ -74,11 +74,7 @@ def _over_draws(
     forward: Forward, spread: Spread, keys: Array, of: Callable[[Array], Array]
 ) -> Array:
     """The mean `of` the change in the outputs, by a forward pass for each of `keys`."""
-
-    def add(total: Array, key: Array) -> tuple[Array, None]:
-        return total + of(forward.push(spread.draw(key), exactly=True)[0][0]), None
-
-    return lax.scan(add, jnp.zeros_like(forward.losses[0].inputs[0]), keys)[0] / len(keys)
+    return add_up(lambda key: of(forward.push(spread.draw(key))[0][0]), keys) / len(keys)
 
 
 def sampled_variances(forward: Forward, spread: Spread, keys: Array) -> Predictive:
@@ -129,7 +125,6 @@ def evaluate(
     frozen = paths.others(spread.layout.trained, params)
     options = Options(has_aux=True, frozen=frozen, micro_batch_size=cutting.size)
     analyser = Analyser(loss, options, needs_blocks=False)
-    analyser.expect(params, x)
 
     def run(params: Any, x: Any, spread: Spread, keys: Array | None) -> tuple[Any]:
         # Inside `shard_map`, each device's outputs have gradients of their own.
@@ -144,7 +139,7 @@ def evaluate(
             of(x) if axis is None else _in_parts(of, analyser.micro_batches(params, x), x, axis),
         )
 
-    return meshes.automatic(run, 0)(params, x, spread, keys)[0]
+    return meshes.automatic(run, 0)(params, analyser.loss.pack_batch(params, x), spread, keys)[0]
 
 
 def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> int | None:
@@ -155,7 +150,7 @@ def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> 
     if splitter.examples.size <= cutting.size:
         return None
     analysis = analyser(params, x)
-    (at,), shape = analysis.batch_axes.examples.of_loss, analysis.program.result[1].shape
+    (at,), shape = analysis.examples.of_loss, analysis.program.result[1].shape
     if (
         splitter.is_separable
         and at

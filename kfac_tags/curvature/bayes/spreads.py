@@ -11,13 +11,12 @@ from jax import Array, lax
 
 from kfac_tags._base import meshes
 from kfac_tags._base.numerics import per_group
-from kfac_tags.blocks.formats import if_known
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.curvature.block_operators import BlockOperator
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
-from kfac_tags.kernels.mapping import map_model
+from kfac_tags.kernels.mapping import add_up, map_model
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import total
 
@@ -115,24 +114,14 @@ class RankSpread(NamedTuple):
         layout, values = self.layout, self.whitened.values
         deviations = self._deviations
 
-        def square(vector: Array) -> Array:
-            return forward.push(layout.unravel(deviations * vector), exactly=True)[0][0] ** 2
+        def variances(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Those along one eigenvector, under the posterior and under the prior."""
+            value, vector = pair
+            square = forward.push(layout.unravel(deviations * vector))[0][0] ** 2
+            return square / (1 + value), square
 
-        def add(sums: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-            weights, vectors = chunk
-            squares = map_model(square, vectors)
-            return sums + jnp.tensordot(weights, squares, (0, 0), precision="highest"), None
-
-        size = min(passes_at_once(forward, layout.size), len(values))
-        chunks = (
-            jnp.pad(a, [(0, -len(a) % size), (0, 0)]).reshape(-1, size, a.shape[1])
-            for a in (
-                jnp.stack([1 / (1 + values), jnp.ones_like(values)], 1),
-                self.whitened.vectors,
-            )
-        )
-        zeros = jnp.stack([jnp.zeros_like(forward.losses[0].inputs[0])] * 2)
-        along, under_prior = lax.scan(add, zeros, (next(chunks), next(chunks)))[0]
+        at_once = passes_at_once(forward, layout.size)
+        along, under_prior = add_up(variances, (values, self.whitened.vectors), at_once)
         if self._is_dense:
             return along
         return along + jnp.maximum(self._under_prior(forward) - under_prior, 0)
@@ -181,7 +170,7 @@ def spread_of(curvature: FittedCurvature, scale: Array, priors: Parts) -> Spread
 
 @meshes.compiled
 def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankSpread:
-    values, every = scale * if_known(pairs.format, pairs.values), jnp.stack(list(priors.values()))
+    values, every = scale * pairs.values, jnp.stack(list(priors.values()))
 
     def of_unequal_priors() -> tuple[Array, Array]:
         root = per_group(pairs.vectors, jnp.sqrt(values)) * by_element(pairs.layout, priors) ** -0.5
@@ -197,7 +186,7 @@ def quadratic_form(curvature: FittedCurvature, leaves: Leaves) -> Array:
     """`vᵀ curvature v`, for the vector of the trained `leaves`."""
     if isinstance(curvature, Eigenpairs):
         along = matmul(curvature.vectors, curvature.layout.ravel(leaves))
-        return (if_known(curvature.format, curvature.values) * along**2).sum()
+        return (curvature.values * along**2).sum()
     rotated = coordinates(curvature.layout, curvature.spectrum().bases, leaves)
     return total((a * rotated[name] ** 2).sum() for name, a in curvature.eigenvalues().items())
 
@@ -211,7 +200,7 @@ def passes_at_once(forward: Forward, more: int) -> int:
 def _block_variances(forward: Forward, layout: Layout, bases: Bases, variances: Parts) -> Array:
     """`J Σ Jᵀ` for each output, where `Σ` has these `variances` along the blocks' `bases`."""
     squares, shape = Squares(forward, layout, bases, variances), forward.losses[0].inputs[0].shape
-    (subaxis,) = forward.analysis.batch_axes.examples.of_loss
+    (subaxis,) = forward.analysis.examples.of_loss
     outer, count, stride = (n for n, _ in probes.example_parts(shape, subaxis))
 
     # One backward pass serves the same output of all examples.

@@ -6,14 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base.numerics import reciprocal
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.passes import by_example, probes
-from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.forward import Forward, times_weight
+from kfac_tags.estimation.splitting.parts import own_batch
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tracer.tracing import can_compile
 
 
-class Examples:
+class ExampleLosses:
     """The examples of a forward pass.
 
     Attributes:
@@ -22,39 +23,34 @@ class Examples:
     """
 
     def __init__(self, forward: Forward) -> None:
-        self.forward, rows = forward, forward.analysis.batch_axes.examples
+        self.forward, rows = forward, forward.analysis.examples
         for tag, subaxis in zip(forward.analysis.tags, rows.of_loss):
             if subaxis is None and rows.count > 1:
                 raise ValueError(
                     f"The values of the loss at {tag.line} belong to no example, so they have no "
                     "influence. Give them the batch axis, or write that term without a tag."
                 )
-        self.cotangents: probes.Cotangents = []
-        faults = []
-        for loss, weight, slopes in zip(
-            forward.losses, forward.signed_weights, probes.gradients(forward)
-        ):
-            spread = lax.expand_dims(weight, range(weight.ndim, slopes[0].ndim))
-            self.cotangents.append(tuple(jnp.where(spread == 0, 0, spread * a) for a in slopes))
-            values = loss.family.values(loss.inputs, loss.targets)
-            faults.append((weight != 0) & ~jnp.isfinite(values))
+        weights = forward.signed_weights
+        self.cotangents = list(map(times_weight, weights, probes.gradients(forward)))
+        values = (loss.family.values(loss.inputs, loss.targets) for loss in forward.losses)
+        faults = [(weight != 0) & ~jnp.isfinite(a) for weight, a in zip(weights, values)]
         self.faults = jnp.where(by_example.totals(forward, faults) > 0, jnp.nan, 1)
 
-    def alone(self, analyser: Analyser, params: Any, batch: Any) -> Array:
-        """For each example, its loss as a batch of one over its term in the loss of `batch`."""
-        forward, found = self.forward, analyser.splitter(params, batch).examples
+    def alone(self, analyser: Analyser, params: Any) -> Array:
+        """For each example, its loss as a batch of one over its term in the loss of this batch."""
+        forward = self.forward
+        batch = own_batch(forward.batch)
+        found = analyser.splitter(params, batch).examples
         within = by_example.totals(forward, list(map(jnp.abs, forward.signed_weights)))
 
         def weight(example: Array) -> Array:
             one = found.take(batch, example, 1)
-            weights = Forward(
-                analyser(params, one), params, one, without_effects=True
-            ).signed_weights
-            return total(map(jnp.abs, weights))
+            alone = Forward(analyser(params, one), params, one, without_effects=True)
+            return total(map(jnp.abs, alone.signed_weights))
 
         if found.size == len(within) and can_compile(weight, jnp.zeros((), int)):
             weights = lax.map(weight, jnp.arange(found.size))
             return jnp.where(within > 0, weights * reciprocal(within), 0)
-        # Examples that are no rows of the batch's arrays get the mean of their values.
+        # ExampleLosses that are no rows of the batch's arrays get the mean of their values.
         values = by_example.totals(forward, [a != 0 for a in forward.signed_weights])
         return forward.count * reciprocal(values)

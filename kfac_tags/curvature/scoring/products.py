@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature.scoring.directions import Direction, LowRank, as_leaves
-from kfac_tags.curvature.scoring.examples import Examples
+from kfac_tags.curvature.scoring.examples import ExampleLosses
 from kfac_tags.estimation.passes import by_example
 from kfac_tags.estimation.per_example.example_rows import ExampleRows
 from kfac_tags.estimation.per_example.rows import is_lookup
@@ -17,7 +17,9 @@ from kfac_tags.kernels.products import einsum
 ELEMENTS = 2**26  # of one block's gradients that are held at once
 
 
-def products(examples: Examples, layout: Layout, directions: Direction, per_token: bool) -> Array:
+def products(
+    examples: ExampleLosses, layout: Layout, directions: Direction, per_token: bool
+) -> Array:
     """[example, query], and then the positions if `per_token`. `directions` are stacked.
 
     One backward pass serves all queries where it gives each example's gradient. Otherwise each
@@ -34,7 +36,7 @@ def products(examples: Examples, layout: Layout, directions: Direction, per_toke
         return lax.map(slopes, directions).swapaxes(0, 1)
     sites, found = forward.pull(examples.cotangents)[1], []
     for block in layout.blocks:
-        a, b = (jnp.concatenate(s, 1) for s in zip(*rows.sides(block, rows.read(block, sites))))
+        a, b = rows.sides(block, rows.read(block, sites))
         found.append(_of_block(a, b, directions[block.name]))
     for name, each in layout.named(rows.of_leaves(sites)).items():
         found.append(_inner(each, jnp.asarray(directions[name])))

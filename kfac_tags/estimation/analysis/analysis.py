@@ -13,44 +13,48 @@ from kfac_tags.blocks.layout import Layout, make_layout
 from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
-from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
+from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.layers.matrices import closure
-from kfac_tags.graph_matcher.linearity import is_linear
 from kfac_tags.graph_matcher.params.derived import derive
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.families import Unknown
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow, is_float
-from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.primitives import DEVICE_SUMS, LAYOUT
+from kfac_tags.tracer.graph import Graph, Node, Var, duplicate
+from kfac_tags.tracer.primitives import DEVICE_SUMS, LAYOUT, ORDINARY, is_linear
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Analysis:
-    """All that is known of `loss` for one shape of its arguments, without running it."""
+    """All that is known of `loss` for one shape of its arguments, without running it.
+
+    Attributes:
+        graph: the program's graph, with the same function, rewritten so that its layers can be
+            tapped. Its derivatives give the curvature.
+        tags: the loss tags in `graph`.
+        params: the input of `graph` for each trained leaf.
+    """
 
     loss: LossFunction
     options: Options
     program: Program
+    graph: Graph
+    tags: list[Node]
+    params: dict[int, Var]
     match: matching.Match
     batch_axes: BatchAxes
     layout: Layout
 
     @property
-    def graph(self) -> Graph:
-        """The graph whose derivatives give the curvature."""
-        return self.program.graph
+    def original(self) -> Graph:
+        """The graph that gives the loss and the gradient. Mostly that is `graph` too."""
+        return self.graph if self.program.graph is self.program.original else self.program.original
 
     @property
-    def tags(self) -> list[Node]:
-        """The loss tags in `graph`."""
-        return self.program.tags
-
-    @property
-    def params(self) -> dict[int, Var]:
-        """The input of `graph` for each trained leaf."""
-        return self.program.params
+    def examples(self) -> Examples:
+        return self.program.examples
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -92,7 +96,7 @@ class Analysis:
     def cuts(self) -> set[Var]:
         """The values through which the tagged losses reach the returned scalar."""
         if self.program.purpose is not None:
-            return {var for tag in self.tags for var in tag.params["found"].cuts}
+            return {var for tag in self.tags for var in tag.found.cuts}
         origin = self.match.facts.origin
         return {
             t.outputs[0] if is_inferred(t) else origin(t.inputs[0], LAYOUT)[0] for t in self.tags
@@ -107,7 +111,7 @@ class Analysis:
     def passes_through_losses(self) -> bool:
         """Whether each path from a parameter to the scalar leads through just one loss."""
         ends, flow = loss_inputs(self.tags), Flow(self.graph)
-        if self.graph is not self.program.original or len(set(ends)) < len(ends):
+        if self.graph is not self.original or len(set(ends)) < len(ends):
             return False
         explicit = [tag for tag in self.tags if not is_inferred(tag)]
         stops = self.cuts if self.program.purpose else {t.outputs[0] for t in self.tags}
@@ -124,7 +128,7 @@ class Analysis:
         if axes.by_sample and self.mode == "empirical":
             # Its signs keep only examples apart.
             own = [axes.samples.of_input[loss_inputs([tag])[0]] for tag in self.tags]
-            if own != axes.examples.of_loss:
+            if own != self.examples.of_loss:
                 return set()
         return axes.by_sample.intersection(self.layout.diagonals)
 
@@ -172,6 +176,12 @@ class Analysis:
         """Whether the losses' inputs are affine in the parameters."""
         return all(is_linear(node, self.match.facts.trained) for node in self.path)
 
+    @functools.cached_property
+    def is_transposable(self) -> bool:
+        """Whether the backward pass is known to be a linear function that JAX can transpose."""
+        known = (ORDINARY | {"custom_jvp_call"}) - {"ragged_dot_general"}
+        return all(node.name in known and not node.checkpoints for node in self.path)
+
     @property
     def width_per_row(self) -> float:
         """A block's widest dense factor over its rows in one batch, averaged over parameters."""
@@ -202,7 +212,7 @@ class Analysis:
         placed.update(*(use.source.leaves for use in match.elementwise), match.generic, reasons)
         reasons = {leaf: why for leaf, why in reasons.items() if leaf not in exact}
         if unplaced := set(self.params) - placed:
-            original = self.program.original
+            original = self.original
             feeding = Flow(original).upstream(original.outputs[:1])
             why = "no curvature, because it reaches the result through no tagged loss"
             reasons.update({i: why for i in unplaced if original.inputs[i] in feeding})
@@ -219,24 +229,26 @@ class Analysis:
 def match_layers(
     loss: LossFunction, program: Program, params: Any, options: Options, by_sample: bool = False
 ) -> Analysis:
-    """Finds the layers of `program`. It edits the graph, so a program can be matched only once.
+    """Finds the layers of `program`, in a copy of its graph.
 
     Args:
         by_sample: whether the caller needs each sample's gradient of all parameters.
     """
-    graph, trained, has_objective = program.graph, program.params, program.has_objective
-    leaves = graph.inputs[: len(program.names)]
+    graph, has_objective = duplicate(program.graph), program.has_objective
+    leaves, batch = graph.inputs[: len(program.names)], graph.inputs[len(program.names) :]
+    tags, trained = loss_tags(graph), {i: leaves[i] for i in program.trained}
+    facts = Facts(graph, trained.values(), batch, loss_inputs(tags))
     generic = paths.select("diagonal", options.diagonal, params).intersection(trained)
-    match = matching.match(graph, trained, program.facts, [var.shape for var in leaves], generic)
+    match = matching.match(graph, trained, facts, [var.shape for var in leaves], generic)
     wanted = _to_derive(match, options.mode, has_objective, by_sample)
     derived = derive(graph, {leaf: trained[leaf] for leaf in sorted(wanted)}, match.facts)
     matching.insert_sites([*match.elementwise, *derived.uses(derived.of_leaf)])
     reduce = options.sharing == "reduce"
-    batch_axes = BatchAxes(graph, match, derived, program.tags, trained, reduce)
+    batch_axes = BatchAxes(graph, match, derived, tags, trained, lambda: program.examples, reduce)
     tree = jax.tree.structure(params)
     wide = options.max_factor_size, options.wide_factors == "blocks"
     layout = make_layout(tree, program.names, leaves, program.trained, match.matrices, *wide)
-    return Analysis(loss, options, program, match, batch_axes, layout)
+    return Analysis(loss, options, program, graph, tags, trained, match, batch_axes, layout)
 
 
 def _to_derive(match: matching.Match, mode: str, has_objective: bool, by_sample: bool) -> set[int]:

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kfac_tags._base import devices, paths
+from kfac_tags._base import devices
 from kfac_tags._base.errors import NoLossError, describe
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
-from kfac_tags.estimation.splitting.parts import accepting_parts
+from kfac_tags.graph_matcher.batch.examples import Examples, find_examples, raw_keys
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
 from kfac_tags.graph_matcher.layers import matching
-from kfac_tags.graph_matcher.linearity import is_surrogate
 from kfac_tags.graph_matcher.losses import tag_losses
+from kfac_tags.graph_matcher.surrogates import is_surrogate
 from kfac_tags.tags.families import Score
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer import graph as graphs
-from kfac_tags.tracer.dataflow import is_float, prune
+from kfac_tags.tracer.dataflow import prune
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.rules import has_tags
 from kfac_tags.tracer.tracing import Traced, trace
@@ -29,6 +29,8 @@ from kfac_tags.tracer.tracing import Traced, trace
 class Program:
     """A loss function as a graph, whose inputs are the leaves of the parameters and the batch.
 
+    Nothing edits it once `find_losses` has returned it.
+
     Attributes:
         traced: the function as the user wrote it.
         original: the graph of `traced`, which gives the loss and the gradient.
@@ -37,6 +39,7 @@ class Program:
         source: what `graph` was built from.
         names: the `keystr` of each leaf of the parameters.
         trained: the numbers of the leaves that are trained.
+        unsplit: the numbers of the leaves of the batch that the user says hold no examples.
         purpose: what the losses were found for, or None if the user has tagged them.
         unknown: the lines of the terms that were not recognised.
         differentiated: gives what `jax.value_and_grad` does, where a rule holds the tags. A rule
@@ -49,6 +52,7 @@ class Program:
     source: Traced
     names: tuple[str, ...]
     trained: tuple[int, ...]
+    unsplit: frozenset[int]
     purpose: Purpose | None = None
     unknown: tuple[str, ...] = ()
     differentiated: Traced | None = None
@@ -100,12 +104,26 @@ class Program:
         ends = loss_inputs(self.tags) or self.graph.outputs[:1]
         return Facts(self.graph, self.params.values(), self.batch, ends)
 
+    @functools.cached_property
+    def keys(self) -> frozenset[int]:
+        """The leaves of the batch that are raw PRNG keys."""
+        return raw_keys(self.original, self.original.inputs[len(self.names) :])
+
+    @functools.cached_property
+    def examples(self) -> Examples:
+        return find_examples(self.graph, self.tags, self.batch, self.unsplit | self.keys)
+
 
 def find_losses(
-    loss: LossFunction, params: Any, batch: Any, options: Options, purpose: Purpose
+    loss: LossFunction,
+    params: Any,
+    batch: Any,
+    options: Options,
+    purpose: Purpose,
+    unsplit: set[int],
 ) -> Program:
     """The program of `loss` in which each tag and each layer can be reached. It may have no tag."""
-    program = _as_written(loss, params, batch, options)
+    program = _as_written(loss, params, batch, options, frozenset(unsplit))
     if not has_tags(program.graph, program.params.values()):
         _check_scalar(loss, program)
         return _with_found_losses(_with_calls_opened(program), purpose)
@@ -117,16 +135,16 @@ def find_losses(
     return _with_residuals(program)
 
 
-def _as_written(loss: LossFunction, params: Any, batch: Any, options: Options) -> Program:
+def _as_written(
+    loss: LossFunction, params: Any, batch: Any, options: Options, unsplit: frozenset[int]
+) -> Program:
     named = jax.tree.leaves_with_path(params)
     names = [jax.tree_util.keystr(path) for path, _ in named]
     _check_real(loss, names, [leaf for _, leaf in named])
-    traced = trace(accepting_parts(loss), (params, batch), options.axis_name)
+    traced = trace(loss, (params, batch), options.axis_name)
     _check_result(loss, traced.result, options.has_aux)
-    graph, frozen = traced.graph(), paths.select("frozen", options.frozen, params)
-    leaves = enumerate(graph.inputs[: len(names)])
-    trained = tuple(i for i, var in leaves if is_float(var) and var.size and i not in frozen)
-    return Program(traced, graph, graph, traced, tuple(names), trained)
+    graph, trained = traced.graph(), tuple(options.trained(jax.tree.map(jax.typeof, params)))
+    return Program(traced, graph, graph, traced, tuple(names), trained, unsplit)
 
 
 def _with_found_losses(program: Program, purpose: Purpose) -> Program:
@@ -150,7 +168,7 @@ def _with_derivative_rules(
 
         def scalar(chosen: dict[int, Any]) -> tuple[Any, Any]:
             given = jax.tree.unflatten(tree, [chosen.get(*leaf) for leaf in enumerate(leaves)])
-            result = accepting_parts(loss)(*given)
+            result = loss(*given)
             return devices.vary(result[0] if options.has_aux else result, axes), result
 
         return transform(scalar, trained)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from kfac_tags._base.devices import Devices
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.splitting.divisors import SUM, Weight
 from kfac_tags.estimation.splitting.parts import Located, Part, PartProgram, WholeSums
 from kfac_tags.estimation.splitting.splitter import Splitter

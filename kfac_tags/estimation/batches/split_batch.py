@@ -14,7 +14,7 @@ from kfac_tags._base import propagation
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.merging import merge
 from kfac_tags.estimation.batches.partition import Index, Partition, Whole
 from kfac_tags.estimation.factors.moments import Measurement
@@ -64,9 +64,7 @@ class SplitBatch:
         self.params: Leaves = {i: jnp.asarray(leaves[i]) for i in self.analysis.params}
         self.kept: Forward | None = None
         self._whole_params, self._without_effects, self._copies = params, True, 1
-        self._before = effects.snapshot(
-            self.analysis.program.original, jax.tree.leaves((params, batch))
-        )
+        self._before = effects.snapshot(self.analysis.original, jax.tree.leaves((params, batch)))
 
     def with_effects(self) -> "SplitBatch":
         """A copy whose forward passes run the loss's side effects. A step uses it only once."""
@@ -107,7 +105,7 @@ class SplitBatch:
         offset = (turn.astype(jnp.uint32) * np.uint32(_GOLDEN) >> 16) % (total // count)
         starts = np.arange(count // shards, dtype=np.int64) * total // count
         places = starts.astype(np.int32) + offset.astype(jnp.int32)
-        batch = examples.map(lambda a: self.devices.by_rows(jnp.asarray(a)[places]), batch)
+        batch = examples.map(lambda a: self.devices.by_rows(a[places]), batch)
         few = SplitBatch(self._analyser, self._whole_params, batch)
         few._copies = copies
         return few
@@ -174,7 +172,7 @@ class SplitBatch:
         def part(index: Index, size: int) -> tuple[Any, Any]:
             forward = self._forward(index, size)
             found = of_part(forward, self.devices.index * plan.count + index)
-            n = jnp.asarray(size, dtype) if plan.programs else forward.count
+            n = self.mass(forward)
             means = jax.tree.map(lambda a: jnp.where(n > 0, n * a.astype(dtype), 0), found.means)
             return (n, means, found.sums), (forward.count, found.aux)
 
@@ -182,47 +180,41 @@ class SplitBatch:
         count, means, sums = self.devices.sum(totals)
         return Totals(jax.tree.map(lambda a: a * reciprocal(count), means), sums, self._aux(stacks))
 
-    def each(self, of_part: Callable[[Forward, Any], Array]) -> tuple[Array, Array]:
+    def each(self, of_part: Callable[[Forward], Array]) -> tuple[Array, Array]:
         """Joins one device's arrays [example, ...], and counts the loss values.
 
-        `of_part` takes a forward pass and its part of the batch, and is linear in the loss.
+        `of_part` must be linear in the loss.
         """
-        plan = self._plan
 
-        def part(index: Index, size: int) -> tuple[Any, Array]:
-            forward = self._forward(index, size)
-            found = of_part(forward, plan.part(self._parts.batch, index, size))
-            n = jnp.full_like(forward.count, size) if plan.programs else forward.count
-            return (n, forward.count), found if plan.count == 1 else n * found
+        def part(forward: Forward, _: Index) -> tuple[Any, Array]:
+            mass = self.mass(forward)
+            return (mass, forward.count), mass * of_part(forward)
 
-        (total, count), stacks = self._parts.in_turn(part)
-        if plan.count == 1:
-            return stacks[0], count
-        return jnp.concatenate([lax.collapse(a, 0, 2) for a in stacks]) * reciprocal(total), count
+        (total, count), found = self.in_turn(part)
+        return found * reciprocal(total), count
 
     def loss(self, params: Leaves) -> Array:
         """The returned scalar at other values of the trained leaves."""
         if not self._parts.is_split:
             given = jax.tree.leaves((self._parts.params, self._parts.part(0, self._plan.size)))
             args = [params.get(*arg) for arg in enumerate(given)]
-            return run(self.analysis.program.original, args, without_effects=self._before)[0][0]
-        return self.mean(lambda f: f.run(f.analysis.program.original, params)[0][0])
+            return run(self.analysis.original, args, without_effects=self._before)[0][0]
+        return self.mean(lambda f: f.run(f.analysis.original, params)[0][0])
 
     def _forward(self, index: Index, size: int) -> Forward:
         if self.kept is not None:
             return self.kept
         params, batch = self._parts.params, self._parts.part(index, size)
-        analysis, parts = self._analyser(params, batch), 1.0
+        analysis, parts, share = self._analyser(params, batch), 1.0, 1.0
         if self._plan.programs:
-            parts = 1 / self._plan.programs[size].share
-        elif self.devices.axes and uses_collectives(analysis.program.original):
+            parts, share = 1 / self._plan.programs[size].share, size / self._parts.examples
+        elif self.devices.axes and uses_collectives(analysis.original):
             parts = self.devices.count
-        forward = Forward(analysis, params, batch, self._without_effects, parts)
-        forward.share = size / self._parts.examples if self._plan.programs else 1.0
-        if self.devices.axes and self.analysis.pools_devices:
-            # The loss has weighed the devices already.
-            forward.count = self.devices.sum(forward.count) / self.devices.count
-        return forward
+        forward = Forward(analysis, params, batch, self._without_effects, parts, share)
+        if not (self.devices.axes and self.analysis.pools_devices):
+            return forward
+        # The loss has weighed the devices already.
+        return forward.replace(count=self.devices.sum(forward.count) / self.devices.count)
 
     def _aux(self, stacks: list[tuple[Array, Any]]) -> Any:
         counts, auxes = zip(*stacks)

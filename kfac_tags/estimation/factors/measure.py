@@ -17,10 +17,10 @@ from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation.factors.masks import Masks, counted_rows, row_weights
 from kfac_tags.estimation.factors.moments import Means, Measurement, RowSums, Scores
 from kfac_tags.estimation.passes import centring, probes
-from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.forward import Forward, Sites
 from kfac_tags.estimation.per_example import rows
 from kfac_tags.estimation.per_example.by_sample import SampleGradients
-from kfac_tags.estimation.per_example.example_rows import Sites
+from kfac_tags.graph_matcher.batch.samples import SINGLE
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels import patches
@@ -257,16 +257,16 @@ class _Meter:
         for use in self.match.elementwise:
             if self.by_sample.issuperset(use.source.leaves):
                 continue
-            x = self.forward.input_of(use) if use.x else None
-            grads = rows.elementwise_gradients(use, x, sites[use.y], self.dtype)
-            scatter = functools.partial(use.source.scatter, shapes=self.layout.shapes)
-            slope = jnp.asarray(use.source.slope(), grads.dtype)
             if use in self.reduced:
-                each = rows.by_example(grads, self.reduced[use]).sum(1)[..., None] * slope
-                for leaf, part in jax.vmap(scatter)(each).items():
+                of_one = functools.partial(rows.gradient, use, self.layout.shapes, self.dtype)
+                own = rows.read(self.forward, use, sites, self.reduced[use])
+                for leaf, part in jax.vmap(of_one)(own).items():
                     examples[leaf] += part
-            else:
-                yield from scatter(over_rows(grads)[..., None] * slope**power).items()
+                continue
+            x, g = rows.read(self.forward, use, sites, SINGLE)
+            grads = g[0].astype(self.dtype) * (1 if x is None else x[0].astype(self.dtype))
+            summed = rows.times(over_rows(grads)[..., None], use.source.slope() ** power)
+            yield from use.source.scatter(summed, self.layout.shapes).items()
         yield from ((leaf, over_rows(each)) for leaf, each in examples.items())
 
     def _scores(self, mean: centring.MeanScore, counts: list[Array]) -> Scores:

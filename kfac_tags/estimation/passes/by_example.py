@@ -16,13 +16,13 @@ def numbers(forward: Forward) -> list[Array]:
         jnp.zeros(f.weight.shape, jnp.int32)
         if d is None
         else lax.broadcasted_iota(jnp.int32, f.weight.shape, d.axis) // d.stride % d.size
-        for f, d in zip(forward.losses, forward.analysis.batch_axes.examples.of_loss)
+        for f, d in zip(forward.losses, forward.analysis.examples.of_loss)
     ]
 
 
 def totals(forward: Forward, values: list[Array]) -> Array:
     """Adds up arrays shaped like the values of each loss: -> [example]."""
-    sums = jnp.zeros(forward.analysis.batch_axes.examples.count, forward.analysis.layout.dtype)
+    sums = jnp.zeros(forward.analysis.examples.count, forward.analysis.layout.dtype)
     for a, number in zip(values, numbers(forward)):
         sums = sums.at[number.ravel()].add(a.ravel().astype(sums.dtype))
     return sums
@@ -38,14 +38,14 @@ def scaled(forward: Forward, cotangents: Cotangents, by: Array) -> Cotangents:
 
 def only(forward: Forward, cotangents: Cotangents, example: Array) -> Cotangents:
     """`cotangents`, with zeros for all other examples."""
-    count, dtype = forward.analysis.batch_axes.examples.count, forward.analysis.layout.dtype
+    count, dtype = forward.analysis.examples.count, forward.analysis.layout.dtype
     return scaled(forward, cotangents, jax.nn.one_hot(example, count, dtype=dtype))
 
 
 def positions(forward: Forward, values: list[Array]) -> Array:
     """Adds up arrays shaped like the values of each loss: -> [example, *position]."""
-    found, count = [], forward.analysis.batch_axes.examples.count
-    for a, at in zip(values, forward.analysis.batch_axes.examples.of_loss):
+    found, count = [], forward.analysis.examples.count
+    for a, at in zip(values, forward.analysis.examples.of_loss):
         if at is None:
             found.append((a.squeeze(a.shape.index(1)) if 1 in a.shape else a)[None])
             continue
@@ -63,7 +63,7 @@ def positions(forward: Forward, values: list[Array]) -> Array:
 
 def value_slopes(forward: Forward, cotangents: Cotangents, direction: Leaves) -> list[Array]:
     """For each loss, the product of each value's gradient with `direction`, in forward mode."""
-    return inner(forward, cotangents, forward.push(direction, exactly=True))
+    return inner(forward, cotangents, forward.push(direction))
 
 
 def inner(forward: Forward, cotangents: Cotangents, changes: Cotangents) -> list[Array]:

@@ -16,9 +16,8 @@ from jax import Array
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.passes.by_example import Cotangents
-from kfac_tags.estimation.passes.forward import Forward, coloured
+from kfac_tags.estimation.passes.forward import Forward, Sites, coloured
 from kfac_tags.tags.families import Loss, Score
-from kfac_tags.tracer.graph import Var
 
 
 class MeanScore(NamedTuple):
@@ -26,7 +25,7 @@ class MeanScore(NamedTuple):
 
     weights: Array  # of its samples
     gradient: Leaves  # `Sᵀu`
-    sites: dict[Var, Array]  # the cotangents of the layers' outputs
+    sites: Sites
 
     @property
     def mass(self) -> Array:

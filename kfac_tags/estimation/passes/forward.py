@@ -1,5 +1,6 @@
 """One forward pass, which the gradient, the factors and the Gauss-Newton products share."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -14,16 +15,18 @@ from kfac_tags._base.numerics import quotient
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
-from kfac_tags.estimation.passes import tangents
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tags.families import Loss, Score, Unknown
 from kfac_tags.tracer import effects
-from kfac_tags.tracer.forward_mode import Substitutes
+from kfac_tags.tracer.forward_mode import forward_modes
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.interpreter import run, zero_taps
 from kfac_tags.tracer.products import loss_variables, read_loss
+from kfac_tags.tracer.tracing import can_compile
+
+Sites = dict[Var, Array]  # the cotangent of each layer's output
 
 
 class Forward:
@@ -34,12 +37,12 @@ class Forward:
 
     Args:
         parts: how many such batches share the weights that the user gave to a density.
+        share: the part of its batch's examples that it has.
 
     Attributes:
         losses: the tagged losses, each with the weight of every value in the returned scalar.
         signed_weights: those weights, before the negative ones were made zero or positive.
         count: the loss values of non-zero weight.
-        share: the part of its batch's examples that it has.
         relative_weights: if set, the rows of the input factors are weighed by these.
         has_mixed_labels: whether a loss that needs one-hot labels has others. Outside training,
             their weights are then NaN.
@@ -53,12 +56,13 @@ class Forward:
         batch: Any,
         without_effects: bool = False,
         parts: float = 1,
+        share: float = 1,
     ) -> None:
         self.analysis, self._parts, derived = analysis, parts, analysis.batch_axes.derived
-        self._args = jax.tree.leaves((params, batch))
+        self.batch, self._args = batch, jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
         self._without_effects = without_effects
-        self._before = effects.snapshot(analysis.program.original, self._args)
+        self._before = effects.snapshot(analysis.original, self._args)
         self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
         uses = analysis.match.uses + derived.uses(derived.of_leaf)
         inferred = [t for t in analysis.tags if is_inferred(t)]
@@ -81,13 +85,21 @@ class Forward:
             forward, self.params, taps, has_aux=True
         )
         self.values: dict[Var, Array] = dict(zip(read, map(jnp.asarray, values)))
-        self.share, self.has_mixed_labels = 1.0, jnp.zeros((), bool)
+        self.share, self.has_mixed_labels = share, jnp.zeros((), bool)
         self.relative_weights: list[Array] | None = None
         signed = [self._checked(self._weighted(tag)) for tag in analysis.tags]
         self.signed_weights = [loss.weight for loss in signed]
         self.losses = [dataclasses.replace(f, weight=self._counted(f)) for f in signed]
         counted = ((f.weight != 0) | has_given_weights(f) for f in signed)
         self.count = total(a.sum(dtype=analysis.layout.dtype) for a in counted)
+        if not signed:  # Without loss values, the batch weighs as many as its examples.
+            self.count += max(analysis.examples.size, 1)
+
+    def replace(self, **attributes: Any) -> "Forward":
+        """The same pass with other attributes, such as `losses` that have other weights."""
+        new = copy.copy(self)
+        vars(new).update(attributes)
+        return new
 
     def run(self, graph: Graph, params: Leaves, **options: Any) -> tuple[list[Any], dict[Var, Any]]:
         """Runs `graph` on the same batch with other `params`, without its effects."""
@@ -98,7 +110,7 @@ class Forward:
 
     def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
         """The run that gives the loss is the one that has the effects."""
-        has_effects = graph is self.analysis.program.original and not self._without_effects
+        has_effects = graph is self.analysis.original and not self._without_effects
         return self.run(
             graph,
             params,
@@ -116,15 +128,13 @@ class Forward:
         """`leaves` with the types of the parameters."""
         return {i: devices.typed_like(leaves[i], a) for i, a in self.params.items()}
 
-    def _backward(
-        self, scalar: float, cotangents: Sequence[Any]
-    ) -> tuple[Leaves, dict[Var, Array]]:
+    def _backward(self, scalar: float, cotangents: Sequence[Any]) -> tuple[Leaves, Sites]:
         seed = [jnp.full_like(value, scalar) for value in self._scalar]
         params, taps = self._pull((seed, list(cotangents)))
         return params, dict(zip(self._sites, taps))
 
     @functools.cached_property
-    def _of_scalar(self) -> tuple[Leaves, dict[Var, Array]]:
+    def _of_scalar(self) -> tuple[Leaves, Sites]:
         return self._backward(1, [jnp.zeros_like(a) for a in self._inputs])
 
     @property
@@ -133,7 +143,7 @@ class Forward:
         return self._of_scalar[0]
 
     @property
-    def cotangents(self) -> dict[Var, Array]:
+    def cotangents(self) -> Sites:
         """The derivative of the returned scalar with respect to each layer's output."""
         return self._of_scalar[1]
 
@@ -174,7 +184,7 @@ class Forward:
     def value_and_grad(self) -> tuple[Array, Any, Leaves]:
         """The returned scalar, the aux (or None) and the gradient."""
         analysis, outputs = self.analysis, self._outputs
-        if analysis.graph is analysis.program.original:
+        if analysis.graph is analysis.original:
             grads = self.gradient
         elif whole := analysis.program.with_gradient:
             flat = self.run(
@@ -185,7 +195,7 @@ class Forward:
         else:
 
             def scalar(params: Leaves) -> tuple[Array, list[Any]]:
-                outputs = self._run_first(analysis.program.original, params)[0]
+                outputs = self._run_first(analysis.original, params)[0]
                 return devices.vary(outputs[0], self._axes), outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
@@ -206,28 +216,44 @@ class Forward:
             found = [self.cotangents[slopes]]
         elif is_inferred(tag):
             own = jax.grad(lambda inputs: loss.family.values(inputs, loss.targets).sum())
-            found = [jnp.where(loss.weight == 0, 0, loss.weight * a) for a in own(loss.inputs)]
+            found = list(times_weight(loss.weight, own(loss.inputs)))
         else:
             found = jax.grad(scalar)(zero_taps(ends))
         return tuple(a.astype(self.analysis.layout.dtype) for a in found)
 
-    def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, dict[Var, Array]]:
+    def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, Sites]:
         """The cotangents of the parameters and the layers' outputs, from those of each loss."""
         flat = [a for per_loss in cotangents for a in per_loss]
         return self._backward(0, list(map(devices.typed_like, flat, self._inputs)))
 
-    def push(self, direction: Leaves, exactly: bool = False) -> list[tuple[Array, ...]]:
-        """How the inputs of each loss change along `direction`. See `tangents.push`."""
+    def push(self, direction: Leaves, reports: bool = True) -> list[tuple[Array, ...]]:
+        """How the inputs of each loss change along `direction`.
 
-        def backward(cotangents: list[Array]) -> Leaves:
-            return self._backward(0, cotangents)[0]
+        This is the transpose of the backward pass, which reuses the forward pass. Where JAX cannot
+        transpose that, the model runs again in forward mode.
 
-        def forward_mode(substitutes: Substitutes, direction: Leaves) -> list[Array]:
-            inputs_at = functools.partial(self._inputs_at, applies=substitutes.applies)
-            return jax.jvp(inputs_at, (self.params,), (direction,))[1]
+        Args:
+            reports: whether to warn if a kernel gets only an approximate forward mode.
+        """
+        analysis, direction = self.analysis, self.like_params(direction)
 
-        along, ways = self.like_params(direction), (backward, forward_mode)
-        return self._by_loss(tangents.push(self.analysis, *ways, self._inputs, along, exactly))
+        def transposed(direction: Leaves) -> list[Array]:
+            backward = jax.linear_transpose(lambda a: self._backward(0, a)[0], self._inputs)
+            return backward(direction)[0]
+
+        if analysis.is_transposable or can_compile(transposed, direction):
+            return self._by_loss(transposed(direction))
+        applies = forward_modes(analysis.graph, analysis.params.values(), self._ends, reports)
+        inputs_at = functools.partial(self._inputs_at, applies=applies)
+        return self._by_loss(jax.jvp(inputs_at, (self.params,), (direction,))[1])
+
+    def gauss_newton(self, vector: Leaves) -> Leaves:
+        """The product of the Gauss-Newton matrix with `vector`, before any centring."""
+        cotangents = []
+        for loss, weight, tangents in zip(self.losses, self.signed_weights, self.push(vector)):
+            images = loss.family.curvature_times(loss.inputs, loss.targets, tangents)
+            cotangents.append(times_weight(weight, images))
+        return self.pull(cotangents)[0]
 
     def changes(self, step: Leaves) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change over a whole `step`, with no linearisation."""
@@ -250,16 +276,21 @@ def has_given_weights(loss: Loss) -> bool:
 
 def _slopes(tag: Node) -> Var | None:
     """The zero whose cotangent gives the targets of a loss that the matcher has found."""
-    return tag.params["found"].slopes if "found" in tag.params else None
+    return tag.found.slopes if tag.found else None
 
 
-def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Arrays shaped like a loss's inputs, times the root of each value's weight.
+def times_weight(weight: Array, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Arrays shaped like a loss's inputs, times one `weight` for each of its values.
 
     A value of weight zero gives zero, whatever its padding holds.
     """
-    root = jnp.sqrt(loss.weight).reshape(loss.weight.shape + (1,) * loss.family.event_ndim)
-    return tuple(jnp.where(root == 0, 0, root * a) for a in arrays)
+    spread = lax.expand_dims(weight, range(weight.ndim, arrays[0].ndim))
+    return tuple(jnp.where(spread == 0, 0, spread * a) for a in arrays)
+
+
+def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Arrays shaped like a loss's inputs, times the root of each value's weight."""
+    return times_weight(jnp.sqrt(loss.weight), arrays)
 
 
 def whitened(loss: Loss, changes: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from kfac_tags._base import devices
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.passes.by_example import Cotangents, scaled
 from kfac_tags.estimation.passes.forward import Forward, coloured, weighted
 from kfac_tags.graph_matcher.batch.axes import Subaxis
 from kfac_tags.graph_matcher.facts import loss_inputs
+from kfac_tags.kernels.mapping import add_up
 from kfac_tags.tags.families import Loss
 from kfac_tags.tracer.graph import Var
 
@@ -53,7 +53,7 @@ def gradients(forward: Forward) -> Cotangents:
 
 def empirical(forward: Forward, key: Array) -> Cotangents:
     """Each example's gradient, with a random sign that keeps coupled examples apart."""
-    rows, dtype = forward.analysis.batch_axes.examples, forward.analysis.layout.dtype
+    rows, dtype = forward.analysis.examples, forward.analysis.layout.dtype
     sign = signs(key, jnp.zeros(rows.count, dtype))
     return scaled(forward, list(map(weighted, forward.losses, gradients(forward))), sign)
 
@@ -72,7 +72,7 @@ def example_parts(shape: tuple[int, ...], subaxis: Subaxis | None) -> AxisParts:
 def _exact_parts(analysis: Analysis, by_example: bool) -> list[AxisParts | None]:
     def parts(var: Var, number: int) -> AxisParts:
         if by_example:
-            return example_parts(var.stacked_shape, analysis.batch_axes.examples.of_loss[number])
+            return example_parts(var.stacked_shape, analysis.examples.of_loss[number])
         return analysis.batch_axes.independent(
             var, analysis.tags[number].params["family"].event_ndim
         )
@@ -117,10 +117,4 @@ def sum_exact(
 ) -> Any:
     """The sum of `statistic` over the exact passes, in the memory of one."""
     count, cotangents = _exact(forward, by_example)
-
-    def one(index: Array) -> Any:
-        return statistic(cotangents(index))
-
-    shapes = jax.eval_shape(one, jnp.zeros((), jnp.int32))
-    zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
-    return lax.fori_loop(0, count, lambda i, sums: jax.tree.map(jnp.add, sums, one(i)), zeros)
+    return add_up(lambda index: statistic(cotangents(index)), jnp.arange(max(count, 1)))

@@ -9,7 +9,7 @@ from jax import Array
 
 from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackWarning, NoLossError, describe, warn
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.estimation.passes.forward import Forward
 

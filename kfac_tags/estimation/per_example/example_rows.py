@@ -2,8 +2,6 @@
 
 import functools
 import math
-import operator
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +9,12 @@ from jax import Array
 
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Layout, Leaves
-from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.forward import Forward, Sites
 from kfac_tags.estimation.per_example import rows
+from kfac_tags.estimation.per_example.rows import Rows
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.products import outer_sum
-from kfac_tags.tracer.graph import Var
-
-Sites = Mapping[Var, Array]  # the cotangent of each layer's output
-Pairs = list[tuple[Array, Array]]  # for each use of a block, two arrays [..., repeat, group, n]
 
 
 class ExampleRows:
@@ -34,8 +29,8 @@ class ExampleRows:
 
     def __init__(self, forward: Forward, layout: Layout) -> None:
         self._forward, self._layout, analysis = forward, layout, forward.analysis
-        examples = analysis.batch_axes.examples
-        self.count, self._places = examples.count, examples.of_use
+        examples = analysis.examples
+        self.count, self._places = examples.count, analysis.batch_axes.example_rows
         known = {(b.name, b.source.shape, b.source.leaves): b for b in layout.blocks}
         self.matrices: dict[Block, Matrix] = {}
         for matrix, block in zip(analysis.match.matrices, analysis.layout.blocks):
@@ -50,36 +45,26 @@ class ExampleRows:
         apart = len(self.matrices) + len(self.leaves)
         self.is_complete = apart == len(layout.blocks) + len(layout.diagonals)
 
-    def _by_example(self, use: Use, array: Array) -> Array:
-        return rows.by_example(array, self._places[use])
+    def read(self, block: Block, sites: Sites) -> list[Rows]:
+        """The rows of each use of a block."""
+        return [self._read(use, sites) for use in self.matrices[block].uses]
 
-    def read(self, block: Block, sites: Sites) -> Pairs:
-        """The inputs and the cotangents of a block, each with the examples as its leading axis."""
-        matrix, pairs = self.matrices[block], []
-        for use in matrix.uses:
-            # Padding that the loss ignores may hold anything.
-            x = jnp.nan_to_num(rows.inputs(use, self._forward.input_of(use)), posinf=0, neginf=0)
-            g = rows.cotangents(matrix, use, sites[use.y], self._layout.dtype)
-            pairs.append((self._by_example(use, x), self._by_example(use, g)))
-        return pairs
+    def _read(self, use: Use, sites: Sites) -> Rows:
+        return rows.read(self._forward, use, sites, self._places[use])
 
-    def sides(self, block: Block, pairs: Pairs) -> Pairs:
-        """Turns the result of `read` into vector pairs whose outer products make the gradient."""
-        matrix, found = self.matrices[block], []
-        for use, (x, g) in zip(matrix.uses, pairs):
-            x = rows.features(matrix, use, x, self._layout.dtype)
-            found.append((x, g) if use in matrix.terms[0] else (g, x))
-        return found
+    def sides(self, block: Block, of_uses: list[Rows]) -> tuple[Array, Array]:
+        """The result of `read` as two arrays, whose outer products make the block's gradient."""
+        matrix, dtype = self.matrices[block], self._layout.dtype
+        pairs = (rows.sides(matrix, use, own, dtype) for use, own in zip(matrix.uses, of_uses))
+        a, b = (jnp.concatenate(side, -3) for side in zip(*pairs))
+        return a, b
 
-    def in_basis(self, block: Block, pairs: Pairs, basis: Kronecker) -> Array:
-        """One example's gradient in the eigenvectors `basis`, from its inputs and cotangents."""
-        sides, sizes = self.sides(block, pairs), block.source.shape[1:]
-        repeats = sum(len(a) for a, _ in sides)
-        rotates_rows = repeats * sum(n * n for n in sizes) <= math.prod(sizes) * sum(sizes)
-        if rotates_rows:
-            sides = [(basis.inputs.rotate(a), basis.outputs.rotate(b)) for a, b in sides]
-        gradient = functools.reduce(operator.add, (outer_sum(*pair) for pair in sides))
-        return gradient if rotates_rows else basis.into_basis(gradient)
+    def in_basis(self, block: Block, of_uses: list[Rows], basis: Kronecker) -> Array:
+        """One example's gradient in the eigenvectors `basis`, by the cheaper order of products."""
+        (a, b), sizes = self.sides(block, of_uses), block.source.shape[1:]
+        if len(a) * sum(n * n for n in sizes) <= math.prod(sizes) * sum(sizes):
+            return outer_sum(basis.inputs.rotate(a), basis.outputs.rotate(b))
+        return basis.into_basis(outer_sum(a, b))
 
     def of_leaves(self, sites: Sites) -> Leaves:
         """Each example's gradient of the diagonals, [example, ...]."""
@@ -87,10 +72,7 @@ class ExampleRows:
         found = {i: jnp.zeros((self.count, *layout.shapes[i]), layout.dtype) for i in self.leaves}
         for use in self._forward.analysis.match.elementwise:
             if not self.leaves.isdisjoint(use.source.leaves):
-                x = self._forward.input_of(use) if use.x else None
-                grads = rows.elementwise_gradients(use, x, sites[use.y], layout.dtype)
-                sums = self._by_example(use, grads).sum(1)[..., None]
-                scatter = functools.partial(use.source.scatter, shapes=layout.shapes)
-                parts = jax.vmap(scatter)(rows.times(sums, use.source.slope()))
+                of_one = functools.partial(rows.gradient, use, layout.shapes, layout.dtype)
+                parts = jax.vmap(of_one)(self._read(use, sites))
                 found |= {i: found[i] + a for i, a in parts.items() if i in found}
         return found

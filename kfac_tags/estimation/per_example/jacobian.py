@@ -19,7 +19,7 @@ from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.by_example import Cotangents
-from kfac_tags.estimation.passes.forward import Forward, coloured, whitened
+from kfac_tags.estimation.passes.forward import Forward, Sites, coloured, whitened
 from kfac_tags.estimation.per_example import rows
 from kfac_tags.estimation.per_example.by_sample import SampleGradients
 from kfac_tags.graph_matcher.facts import loss_inputs
@@ -105,14 +105,14 @@ class Jacobian:
 
     def times(self, direction: Leaves) -> Array:
         """`O @ direction`."""
-        tangents = self._forward.push(direction, exactly=True)
+        tangents = self._forward.push(direction)
         return self.flat(list(map(whitened, self._forward.losses, tangents)))
 
     def transposed_times(self, vector: Array) -> Leaves:
         """`Oᵀ @ vector`."""
         return {i: a.astype(self._dtype) for i, a in self._pull(vector)[0].items()}
 
-    def _pull(self, vector: Array) -> tuple[Leaves, dict[Var, Array]]:
+    def _pull(self, vector: Array) -> tuple[Leaves, Sites]:
         return self._forward.pull(list(map(coloured, self._forward.losses, self._shaped(vector))))
 
     def centring_roots(self) -> Array:
@@ -157,17 +157,15 @@ class Jacobian:
         found = lax.map(one, jnp.arange(outer * inner))
         return jax.tree.map(lambda a: lax.collapse(a, 0, 2), found)
 
-    def _layer(
-        self, matrix: Matrix, reached: set[Use], sites: dict[Var, Array], count: int
-    ) -> grams.Layer:
+    def _layer(self, matrix: Matrix, reached: set[Use], sites: Sites, count: int) -> grams.Layer:
         groups, *widths = matrix.source.shape
         sides = [[jnp.zeros((count, 0, groups, n), self._dtype) for n in widths]]
         for use in (use for use in matrix.uses if use in reached):
-            g = rows.cotangents(matrix, use, sites[use.y], self._dtype)
-            x = rows.inputs(use, self._forward.input_of(use))
-            x = rows.where_reached(rows.features(matrix, use, x, self._dtype), g)
-            pair = (x, g) if use in matrix.terms[0] else (g, x)
-            sides.append([rows.by_example(a, self._samples.of_use[use]) for a in pair])
+            x, g = rows.read(self._forward, use, sites, self._samples.of_use[use])
+            # Products of inputs with each other would show large padding, if only as rounding.
+            assert x is not None
+            own = rows.Rows(jnp.where((g != 0).any(-1, keepdims=True), x, 0), g)
+            sides.append(list(rows.sides(matrix, use, own, self._dtype)))
         a, b = (jnp.concatenate(side, 1) for side in zip(*sides))
         return a, b
 

@@ -1,20 +1,33 @@
 """A layer's inputs and cotangents as rows, [row, group, feature].
 
 The gradient of a block is the sum over the rows of the outer product of `features` with
-`cotangents`. The factors, EK-FAC's eigenvalues and per-example gradients are all built from them.
+`cotangents`. The factors are built from these rows. EK-FAC, influence and SPRING `read` them by
+example, as [example, repeat, group, feature], so that one backward pass gives all gradients.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.estimation.passes.forward import Forward, Sites
 from kfac_tags.graph_matcher.batch.axes import Subaxis
 from kfac_tags.graph_matcher.layers.matrices import Matrix
+from kfac_tags.graph_matcher.params.sources import Shape
 from kfac_tags.graph_matcher.params.uses import Use
+from kfac_tags.kernels.products import einsum
 from kfac_tags.tags import kinds
+
+
+class Rows(NamedTuple):
+    """The rows of one use, [example, repeat, group, feature]. A shift has no inputs."""
+
+    inputs: Array | None
+    cotangents: Array
 
 
 def is_lookup(use: Use) -> bool:
@@ -51,16 +64,31 @@ def cotangents(matrix: Matrix, use: Use, cotangent: Array, dtype: Any) -> Array:
     return times(outputs(use, cotangent).astype(dtype), matrix.slopes[use][1])
 
 
-def elementwise_gradients(use: Use, x: Array | None, cotangent: Array, dtype: Any) -> Array:
-    """Each row's gradient of a scale, or of a shift if there is no `x`: [row, group, 1]."""
-    rows = outputs(use, cotangent).astype(dtype)
-    # Padding that the loss ignores may hold anything.
-    return rows if x is None else jnp.where(rows == 0, 0, rows * inputs(use, x).astype(dtype))
+def read(forward: Forward, use: Use, sites: Sites, examples: Subaxis) -> Rows:
+    """The rows of `use` by example, with the cotangents of a backward pass."""
+    found = Rows(None, outputs(use, sites[use.y]))
+    if use.x is not None:
+        # Padding that the loss ignores may hold anything, and its cotangent of zero must hide that.
+        x = inputs(use, forward.input_of(use))
+        found = found._replace(inputs=jnp.nan_to_num(x, posinf=0, neginf=0))
+    return jax.tree.map(lambda a: by_example(a, examples), found)
 
 
-def where_reached(inputs: Array, cotangents: Array) -> Array:
-    """`inputs`, with zeros in the rows that the loss ignores, which may hold anything."""
-    return jnp.where((cotangents != 0).any(-1, keepdims=True), inputs, 0)
+def sides(matrix: Matrix, use: Use, rows: Rows, dtype: Any) -> tuple[Array, Array]:
+    """The vectors whose outer products add up to the gradient of `matrix` through `use`."""
+    assert rows.inputs is not None
+    x = features(matrix, use, rows.inputs, dtype)
+    g = times(rows.cotangents.astype(dtype), matrix.slopes[use][1])
+    return (x, g) if use in matrix.terms[0] else (g, x)
+
+
+def gradient(use: Use, shapes: Sequence[Shape], dtype: Any, rows: Rows) -> Leaves:
+    """The gradient of the leaves of `use`, without any bias, from the `rows` of one example."""
+    x, g = rows.inputs, rows.cotangents.astype(jnp.promote_types(rows.cotangents.dtype, dtype))
+    if x is not None and is_lookup(use):
+        x = jax.nn.one_hot(x[..., 0], use.source.shape[1], dtype=g.dtype)
+    summed = g.sum(0)[:, None] if x is None else einsum("rgi,rgo->gio", x.astype(g.dtype), g)
+    return use.source.scatter(times(summed, use.source.slope()), shapes)
 
 
 def by_example(rows: Array, examples: Subaxis) -> Array:

@@ -11,13 +11,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.estimation.passes.by_example import Cotangents, only
-from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.per_example.example_rows import ExampleRows, Pairs, Sites
+from kfac_tags.estimation.passes.forward import Forward, Sites
+from kfac_tags.estimation.per_example.example_rows import ExampleRows
+from kfac_tags.estimation.per_example.rows import Rows
+from kfac_tags.kernels.mapping import add_up, map_model
 from kfac_tags.kernels.products import einsum, outer_sum
 
 Bases = Mapping[str, tuple[Array, Array]]  # the eigenvectors of each block's factors
@@ -75,34 +77,22 @@ class Squares:
 
     def _each(self, function: Callable[[Any], Any], examples: Any, elements: int) -> Any:
         """`function` of each example: stacked if there are weights, and else summed."""
-        count = self._rows.count
-        most = max(_ELEMENTS // elements, 1)
-        size = max(n for n in range(1, min(most, count) + 1) if count % n == 0)
-        if self._weights is not None:
-            return lax.map(function, examples, batch_size=size if size > 1 else None)
-
-        def add(sums: Any, some: Any) -> tuple[Any, None]:
-            new = jax.vmap(function)(some) if size > 1 else function(_first(some))
-            return jax.tree.map(lambda a, b: a + (b.sum(0) if size > 1 else b), sums, new), None
-
-        shapes = jax.eval_shape(function, _first(examples))
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        chunks = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), examples)
-        return lax.scan(add, zeros, chunks)[0]
+        at_once = max(_ELEMENTS // elements, 1)
+        return (add_up if self._weights is None else map_model)(function, examples, at_once)
 
     def _of_block(self, block: Block, sites: Sites) -> Array:
         basis, (groups, *sizes) = Kronecker.of(self._bases[block.name]), block.source.shape
         pairs = self._rows.read(block, sites)
-        repeats = sum(x.shape[1] for x, _ in pairs)
+        repeats = sum(own.cotangents.shape[1] for own in pairs)
         if repeats == 1:
             # The square of an outer product is the outer product of the squares.
-            sides = zip(basis, self._rows.sides(block, pairs)[0])
+            sides = zip(basis, self._rows.sides(block, pairs))
             a, b = (vectors.rotate(side)[:, 0] ** 2 for vectors, side in sides)
             if self._weights is None:
                 return outer_sum(a, b)
             return (einsum("ngi,gij->ngj", a, self._weights[block.name]) * b).sum((1, 2))
 
-        def one(pairs: Pairs) -> Array:
+        def one(pairs: list[Rows]) -> Array:
             return self._weighed(block.name, self._rows.in_basis(block, pairs, basis))
 
         return self._each(one, pairs, groups * (math.prod(sizes) + repeats * sum(sizes)))
@@ -129,7 +119,3 @@ def coordinates(layout: Layout, bases: Bases, gradient: Leaves) -> Parts:
         for block in layout.blocks
     }
     return arrays | {layout.names[i]: gradient[i].astype(layout.dtype) for i in layout.diagonals}
-
-
-def _first(tree: Any) -> Any:
-    return jax.tree.map(lambda a: a[0], tree)

@@ -10,12 +10,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 
 from kfac_tags.tracer.dataflow import Flow, is_float
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.primitives import LAYOUT
+from kfac_tags.tracer.primitives import LAYOUT, SCATTERS, mixed_axes
 
 _DRAWS = {"random_bits", "random_split"}
 # What JAX makes of an index before it gathers with it.
@@ -160,7 +161,7 @@ class Growth:
     def _reads_places(self, node: Node) -> bool:
         if not self.places.isdisjoint(node.outputs):
             return False
-        if node.name.startswith(("gather", "scatter")) and node.inputs[1] in self.places:
+        if node.name in SCATTERS | {"gather"} and node.inputs[1] in self.places:
             return not self.axes[node.inputs[0]]
         return any(var in self.places or self._differs_by_place(var) for var in node.inputs)
 
@@ -177,32 +178,22 @@ class Growth:
         """Whether a node that keeps the batch axis also works along it."""
         if not node.inputs or not self.axes[first := node.inputs[0]]:
             return False
-        params, along = node.params, list[int]()
+        if node.name in ("concatenate", "tile"):
+            return False  # Each example stays whole, as when two views of a batch are joined.
         if node.name in ("split", "slice") and self._cuts_at_joints(node):
             return False
-        if node.name.startswith("cum") or node.name in ("sort", "top_k", "split"):
-            along = [params.get("axis", params.get("dimension", len(first.shape) - 1))]
-        elif node.name == "rev":
-            along = params["dimensions"]
-        elif node.name == "fft":
-            along = list(range(len(first.shape) - len(params["fft_lengths"]), len(first.shape)))
-        elif node.name.startswith("reduce_window"):
-            along = [i for i, n in enumerate(params["window_dimensions"]) if n > 1]
-        elif node.name == "pad":
-            along = [i for i, sides in enumerate(params["padding_config"]) if any(sides)]
-        elif node.name == "conv_general_dilated":
-            along = params["dimension_numbers"].lhs_spec[1:]
-        elif node.name in ("slice", "dynamic_slice", "dynamic_update_slice"):
-            part = node.inputs[1] if node.name == "dynamic_update_slice" else node.outputs[0]
-            along = [i for i, n in enumerate(first.shape) if n != part.shape[i]]
-        elif node.name.startswith(("gather", "scatter")) and node.inputs[1] not in self.places:
-            numbers = params["dimension_numbers"]
-            is_gather = node.name == "gather"
-            along = numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims
-        elif node.name == "reshape":
+        if node.name == "reshape":
             # Groups of neighbours stay whole in a part, but not examples that lie far apart.
             (axis,) = self.axes[out := node.outputs[0]]
             return out.shape[axis] < self.size and self._outside(out) > self._outside(first)
+        along = mixed_axes(node) or ()
+        numbers: Any = node.params.get("dimension_numbers")
+        if node.name == "conv_general_dilated":
+            along = numbers.lhs_spec[1:]
+        elif node.name == "gather" and node.inputs[1] not in self.places:
+            along = numbers.start_index_map
+        elif node.name in SCATTERS and node.inputs[1] not in self.places:
+            along = numbers.scatter_dims_to_operand_dims
         return not set(along).isdisjoint(self.axes[first])
 
     def _cuts_at_joints(self, node: Node) -> bool:

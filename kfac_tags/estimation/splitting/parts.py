@@ -157,8 +157,16 @@ class Part:
         return value, (each, [values[var] for var in aux.sums])
 
 
+def own_batch(batch: Any) -> Any:
+    """The examples that a loss runs on, whether it is given a `Part` or a batch."""
+    return batch.batch if isinstance(batch, Part) else batch
+
+
 def accepting_parts(loss: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """`loss`, which also takes a `Part` as its batch."""
-    return lambda params, batch: (
-        batch.loss(params) if isinstance(batch, Part) else loss(params, batch)
-    )
+
+    @functools.wraps(loss, updated=())
+    def of_part(params: Any, batch: Any) -> Any:
+        return batch.loss(params) if isinstance(batch, Part) else loss(params, batch)
+
+    return of_part

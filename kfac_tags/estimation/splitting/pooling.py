@@ -15,8 +15,8 @@ from kfac_tags.estimation.splitting.growth import Coupling, Growth, number
 from kfac_tags.estimation.splitting.scaling import ONE, Multiplier, Scaling
 from kfac_tags.graph_matcher.facts import is_inferred
 from kfac_tags.tracer.dataflow import Flow, is_ref
-from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, holds, is_loss_tag
-from kfac_tags.tracer.primitives import COPIES, LAYOUT, LINEAR
+from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_loss_tag
+from kfac_tags.tracer.primitives import COLLECTIVES, COPIES, LAYOUT, WITH_BODIES, is_linear
 
 _KINDS = {
     **dict.fromkeys(("reduce_sum", "dot_general", "scatter-add"), "sum"),
@@ -24,7 +24,6 @@ _KINDS = {
     **dict.fromkeys(("reduce_min", "reduce_and"), "min"),
 }
 _OF_LOOPS = {ONE: "sum", Multiplier(-1): "mean"}
-_COLLECTIVES = ("psum", "pmax", "pmin", "all_", "ppermute", "reduce_scatter", "axis_index")
 _MOST_ROUNDS = 3  # of passes for sums that need other sums, as a variance needs the mean
 
 
@@ -94,7 +93,7 @@ def _literal(growth: Growth, var: Var) -> Var | None:
 
 def uses_collectives(graph: Graph) -> bool:
     """Whether the loss itself exchanges values between devices."""
-    return any(node.name.startswith(_COLLECTIVES) for node in graph.walk())
+    return any(node.name in COLLECTIVES for node in graph.walk())
 
 
 def of_scalar(growth: Growth, params: Collection[Var]) -> Pooling | Coupling:
@@ -131,7 +130,7 @@ def _find(
         if found := growth.coupling(node, needed):
             return found
         grows = [any(growth.axes[var] for var in side) for side in (node.inputs, node.outputs)]
-        if grows == [True, False] and not _is_entered(node):
+        if grows == [True, False] and node.name not in WITH_BODIES:
             if _KINDS.get(node.name) not in kinds or not _starts_at_zero(growth, node):
                 return Coupling.at(node)
             pooled[node.outputs[0]] = node
@@ -159,11 +158,6 @@ def _find(
         return Coupling.at(feedback[0][0], "gives each example a value of the whole batch")
     parts = results, sums, list(pooled), trained, feedback, head, rounds, growth.draws(needed)
     return Pooling(growth, *parts)
-
-
-def _is_entered(node: Node) -> bool:
-    """Whether the nodes in the bodies of `node` show all that it does."""
-    return node.name in {*TRANSPARENT, "while", "custom_jvp_call", "custom_vjp_call"}
 
 
 def _starts_at_zero(growth: Growth, node: Node) -> bool:
@@ -228,12 +222,8 @@ def _nonlinearity(pooling: Pooling) -> Coupling | None:
     """The node of the head that is not linear in the trained sums, if there is one."""
     linear = {own.var for own in pooling.sums} & pooling.trained
     for node in pooling.head.nodes:
-        varying = [var in linear for var in node.inputs]
-        if any(varying):
-            scales = sum(varying) == 1 and (
-                node.name in ("mul", "dot_general") or (node.name == "div" and varying[0])
-            )
-            if not (scales or node.name in LINEAR):
+        if not linear.isdisjoint(node.inputs):
+            if not is_linear(node, linear):
                 return Coupling.at(node, "is not linear in the sum of its examples")
             linear.update(node.outputs)
     return None

@@ -9,26 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import paths
 from kfac_tags._base.errors import describe, here
+from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.splitting import pooling as poolings
 from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
-from kfac_tags.estimation.splitting.examples import (
-    NO_EXAMPLES,
-    ExampleLeaves,
-    by_size,
-    find_examples,
-    raw_keys,
-)
 from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth
 from kfac_tags.estimation.splitting.parts import Located, PartProgram
 from kfac_tags.estimation.splitting.pooling import Pooling, uses_collectives
-from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs, loss_tags
-from kfac_tags.graph_matcher.losses import tag_losses
-from kfac_tags.tracer.dataflow import is_float
-from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.rules import has_tags
+from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs, loss_tags, value_shape
 from kfac_tags.tracer.tracing import Traced, trace
 
 _FIXED_SIZE = Coupling("it works for only one number of examples")
@@ -45,7 +35,7 @@ class Plan:
         programs: by the size of a part. Without them, each part has the loss as it is written.
     """
 
-    examples: ExampleLeaves = NO_EXAMPLES
+    examples: Examples = dataclasses.field(default_factory=Examples)
     size: int = 0
     whole: int = 1
     rest: int = 0
@@ -73,56 +63,40 @@ class Plan:
 
 
 class Splitter:
-    """Knows how the loss pools the examples of batches of one shape."""
+    """Knows how the loss adds up the examples of batches of one shape.
 
-    def __init__(self, loss: LossFunction, options: Options, params: Any, batch: Any) -> None:
-        self._loss, self._options, self._traces = loss, options, dict[int, Traced | None]()
-        self._params, self._batch = jax.tree.map(jax.typeof, (params, batch))
-        self._leaves = len(jax.tree.leaves(params))
+    Args:
+        params, batch: their types.
+        program: the loss on this batch, unless it cannot be traced on all of it.
+    """
+
+    def __init__(
+        self,
+        loss: LossFunction,
+        options: Options,
+        params: Any,
+        batch: Any,
+        program: Program | None,
+        examples: Examples,
+    ) -> None:
+        self._loss, self._options, self._params, self._batch = loss, options, params, batch
+        self._program, self.examples = program, examples
+        self._traces: dict[int, Traced | None] = {examples.size: program.traced} if program else {}
         self._plans: dict[tuple[int, int | None], Plan] = {}
         self._growths: dict[int, Growth | Coupling] = {}
 
-    def _try(self, batch: Any) -> Traced | None:
-        try:
-            return trace(self._loss, (self._params, batch), self._options.axis_name)
-        except Exception:  # A loss that holds a size of its own may fail in any way on another.
-            return None
-
     def _traced(self, size: int) -> Traced | None:
         if size not in self._traces:
-            self._traces[size] = self._try(self.examples.resized(self._batch, size))
+            args = self._params, self.examples.resized(self._batch, size)
+            try:
+                self._traces[size] = trace(self._loss, args, self._options.axis_name)
+            except Exception:  # A loss that holds a size of its own may fail in any way on another.
+                self._traces[size] = None
         return self._traces[size]
 
     def accepts(self, size: int) -> bool:
         """Whether the loss also runs on `size` examples."""
         return self._traced(size) is not None
-
-    def _trained(self, graph: Graph) -> list[Var]:
-        frozen = paths.select("frozen", self._options.frozen, self._params)
-        leaves = enumerate(graph.inputs[: self._leaves])
-        return [var for i, var in leaves if is_float(var) and i not in frozen]
-
-    @functools.cached_property
-    def _surveyed(self) -> tuple[ExampleLeaves, frozenset[int], list[Node] | None]:
-        """The examples, the raw keys and the loss tags of this batch, from one search.
-
-        The tags are None if only a derivative rule holds them.
-        """
-        excluded = paths.select("unsplit", self._options.unsplit, self._batch)
-        if (traced := self._try(self._batch)) is None:
-            return by_size(self._batch, excluded), frozenset(), []
-        graph = traced.graph()
-        params, batch = self._trained(graph), graph.inputs[self._leaves :]
-        is_tagged, keys = has_tags(graph, params), raw_keys(graph, batch)
-        if graph.outputs and not graph.outputs[0].shape and not is_tagged:
-            tag_losses(graph, params, batch, with_unknown=True)
-        found, tags = find_examples(graph, batch, excluded | keys), loss_tags(graph)
-        self._traces[found.size] = traced
-        return found, keys, None if is_tagged and not tags else tags
-
-    @property
-    def examples(self) -> ExampleLeaves:
-        return self._surveyed[0]
 
     def _growth(self, size: int) -> Growth | Coupling:
         """Compares the loss on `size` examples with its graph at a size that is traced anyway."""
@@ -141,7 +115,8 @@ class Splitter:
         growth = self._growth(max(size, 2))
         if isinstance(growth, Coupling):
             return growth
-        found = poolings.of_scalar(growth, self._trained(growth.graph))
+        trained = [growth.graph.inputs[i] for i in self._options.trained(self._params)]
+        found = poolings.of_scalar(growth, trained)
         has_statistics = isinstance(found, Pooling) and found.feedback
         return _OWN_STATISTICS if has_statistics and self._options.independent_parts else found
 
@@ -150,14 +125,15 @@ class Splitter:
         most = self._options.micro_batch_size
         if most is None:
             return Plan()
-        if not self.examples.leaves:
+        if not self.examples.axes:
             raise ValueError(
                 f"The batch at {here()} has no array to cut into micro-batches. Pass the data as "
                 "`batch`, or leave out `micro_batch_size`."
             )
         size = max(min(int(most), self.examples.size), 1)
         whole, rest = divmod(max(self.examples.size, 1), size)
-        return Plan(self.examples, size, whole, rest, self._surveyed[1])
+        keys = self._program.keys if self._program else frozenset()
+        return Plan(self.examples, size, whole, rest, keys)
 
     def plan(self, devices: int, total: int | None = None) -> Plan:
         """The parts of this batch on each of `devices`, which stand for one batch of `total`.
@@ -239,18 +215,18 @@ class Splitter:
     @property
     def weighs_by_tags(self) -> bool:
         """Whether tags give the losses their weights, and not the scalar that is returned."""
-        tags = self._surveyed[2]
-        return tags is None or not all(
-            is_inferred(t) or getattr(t.params["family"], "weighted", False) for t in tags
-        )
+        if self._program is None:
+            return False
+        explicit = (tag.params["family"] for tag in self._program.tags if not is_inferred(tag))
+        return self._program.from_rule or not all(getattr(f, "weighted", False) for f in explicit)
 
     @functools.cached_property
     def divisor(self) -> Divisor | None:
         """What the loss's sums are divided by, or None if the loss values are to be counted."""
-        tags, size = self._surveyed[2], self.examples.size
-        if tags is None or not size:
+        program, size = self._program, self.examples.size
+        if program is None or program.from_rule or not size:
             return None
-        values = sum(map(_count_values, tags)) / size or 1
+        values = sum(math.prod(value_shape(tag)) for tag in program.tags) / size or 1
         if self.weighs_by_tags:
             return Divisor("examples", values, False)
         return None if isinstance(self._own, Coupling) else find_divisor(self._own, values)
@@ -275,8 +251,3 @@ class Splitter:
         # No batch holds them all if the loss has one size, so it can only be meant for each.
         if isinstance(found, Coupling) and found is not _FIXED_SIZE:
             self._refuse(found, "pass the examples as one batch")
-
-
-def _count_values(tag: Node) -> int:
-    shape = loss_inputs([tag])[0].stacked_shape
-    return math.prod(shape[: len(shape) - tag.params["family"].event_ndim])

@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 import jax
 
-from kfac_tags.graph_matcher.params.uses import ELEMENTWISE
 from kfac_tags.tags.kinds import LayerKind, Shape, other_axes
-from kfac_tags.tracer.dataflow import has_links, is_float, links, operands, written
+from kfac_tags.tracer.dataflow import is_float, links, operands, written
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.primitives import COPIES, RESHAPES
+from kfac_tags.tracer.primitives import COPIES, REDUCTIONS, RESHAPES, WITH_BODIES, mixed_axes
 from kfac_tags.tracer.tracing import trace
 
 
@@ -34,43 +33,17 @@ class Subaxis(NamedTuple):
 
 Step = Callable[[Subaxis, bool], Subaxis | None]  # takes a subaxis, and whether to go backwards
 
-_POINTWISE = ELEMENTWISE | COPIES | set(
-    """abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil complex conj
-    cos cosh digamma eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac imag
-    integer_pow is_finite le lgamma log log1p log2 logistic loss_tag lt ne neg nextafter not
-    one_minus_square or polygamma real rem round rsqrt shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient tan tanh xor""".split()  # noqa: SIM905
-)  # fmt: skip
-_REDUCTIONS = {f"reduce_{op}" for op in ("sum", "max", "min", "prod", "and", "or")}
-_SAME_SIZE = {"slice", "dynamic_slice", "dynamic_update_slice", "concatenate", "split", "tile"}
-_MATRIX = {"lu", "cholesky", "triangular_solve", "eigh", "qr", "svd"}
-
 
 def _axis_map(node: Node, operand: int, out: Var) -> dict[int, int]:
     """The output axis of each operand axis along which the node works element by element."""
     name, params, shape = node.name, node.params, node.inputs[operand].shape
     rank = len(shape)
 
-    def without(axes: Iterable[int]) -> dict[int, int]:
-        return {axis: axis for axis in other_axes(rank, tuple(axes))}
-
-    if name in _POINTWISE or name in _SAME_SIZE:
-        return without(())
-    if name in _REDUCTIONS or name in ("argmax", "argmin", "unstack"):
+    if (mixed := mixed_axes(node)) is not None:
+        return {axis: axis for axis in other_axes(rank, mixed)}
+    if name in REDUCTIONS or name in ("argmax", "argmin", "unstack"):
         kept = other_axes(rank, params["axes"] if "axes" in params else (params["axis"],))
         return {axis: i for i, axis in enumerate(kept)}
-    if name.startswith("cum") or name in ("sort", "top_k"):
-        return without([params.get("axis", params.get("dimension", rank - 1))])
-    if name.startswith("reduce_window") and "window_dimensions" in params:
-        return without(i for i, n in enumerate(params["window_dimensions"]) if n > 1)
-    if name in _MATRIX:
-        return without([rank - 2, rank - 1])
-    if name == "rev":
-        return without(params["dimensions"])
-    if name == "pad":
-        return without(i for i, pad in enumerate(params["padding_config"]) if any(pad))
-    if name == "fft":
-        return without(range(rank - len(params["fft_lengths"]), rank))
     if name == "stack":
         return {axis: axis + (axis >= params["axis"]) for axis in range(rank)}
     if name == "transpose":
@@ -135,10 +108,6 @@ def _through_link(
     return subaxis._replace(axis=subaxis.axis - (depth - new_depth) * (subaxis.axis >= depth))
 
 
-def _lost(subaxis: Subaxis, back: bool) -> Subaxis | None:
-    return None
-
-
 class Axes:
     """The edges of a graph, with what each does to a subaxis."""
 
@@ -146,7 +115,8 @@ class Axes:
         self._after: dict[Var, list[tuple[Var, Step]]] = collections.defaultdict(list)
         self._before: dict[Var, list[tuple[Var, Step]]] = collections.defaultdict(list)
         for node in graph.walk():
-            if has_links(node):
+            edges: list[tuple[Var, Var, Step]]
+            if node.name in WITH_BODIES:
                 edges = [
                     (a, b, functools.partial(_through_link, a, b, n)) for a, b, n in links(node)
                 ]
@@ -159,7 +129,7 @@ class Axes:
                 ]
             for ref in written(node):
                 sources = node.inputs + [inner for outer, inner, _ in links(node) if outer is ref]
-                edges += [(a, ref, functools.partial(_lost)) for a in sources]
+                edges += [(a, ref, lambda *_: None) for a in sources]
             for a, b, step in edges:
                 self._after[a].append((b, step))
                 self._before[b].append((a, step))

@@ -37,15 +37,20 @@ def find_samples(
     candidates: dict[Var, Sequence[Subaxis]], locate: Callable[[Var, Subaxis], Places]
 ) -> Samples:
     """Takes for each input the one of its `candidates` that keeps the most parameters apart."""
-    of_input, reached, places = {}, {}, collections.defaultdict(set)
+    of_input, places = {}, {}
     for var, subaxes in candidates.items():
         found = {subaxis: locate(var, subaxis) for subaxis in subaxes or [SINGLE]}
         of_input[var] = max(found, key=lambda subaxis: (_kept(found[subaxis]), subaxis.size))
-        reached[var] = set(found[of_input[var]])
-        for use, place in found[of_input[var]].items():
-            places[use].add(place)
-    single = {use: found.pop() for use, found in places.items() if len(found) == 1}
-    return Samples(of_input, reached, {use: place for use, place in single.items() if place})
+        places[var] = found[of_input[var]]
+    return Samples(of_input, {var: set(at) for var, at in places.items()}, agreed(places.values()))
+
+
+def agreed(every: Iterable[Places]) -> dict[Use, Subaxis]:
+    """The place in each use that all the losses which reach it agree on."""
+    found = collections.defaultdict(set)
+    for use, place in (pair for places in every for pair in places.items()):
+        found[use].add(place)
+    return {use: place for use, own in found.items() if len(own) == 1 and (place := own.pop())}
 
 
 def _kept(places: Places) -> int:

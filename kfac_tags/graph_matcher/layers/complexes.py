@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.dataflow import is_complex
-from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
 from kfac_tags.tracer.primitives import LAYOUT, SLICES
 
 WeightParts = tuple[Var | None, Var | None]  # of a weight; None is a part that is zero
@@ -32,28 +32,28 @@ _MOVES = (LAYOUT | SLICES | {"gather", "neg"}) - {"convert_element_type", "layer
 
 def make_real(graph: Graph, facts: Facts) -> bool:
     """Edits `graph` without changing its function. Returns whether there was anything to edit."""
-    rewriter, changed = _Rewriter(facts), False
-    for node in graph.nodes:
-        if node.name in TRANSPARENT:
-            changed |= any([make_real(body, facts) for body in node.bodies])
-        is_trained = len(node.outputs) == 1 and node.outputs[0] in facts.trained
-        value = rewriter.visit(node) if is_trained else None
-        rewriter.nodes.append(node if value is None else redefine(node.outputs[0], value, node))
-        changed |= value is not None
-    if changed:
-        graph.nodes = rewriter.nodes
-    return changed
+    return edit(graph, _Rewriter(facts).replace)
 
 
 class _Rewriter:
     """Follows the parts of complex weights through one graph, and rewrites their uses."""
 
     def __init__(self, facts: Facts) -> None:
-        self._facts, self.nodes = facts, list[Node]()
+        self._facts = facts
+        self._emitted: list[Node] = []  # for the node that is being replaced
         self._weights: dict[Var, WeightParts] = {}
         self._stacked: dict[Var, Var] = {}  # the results of layers, as [part, ...]
 
-    def visit(self, node: Node) -> Var | None:
+    def replace(self, node: Node) -> list[Node] | None:
+        """The nodes that take the place of `node`, or None if it stays."""
+        if len(node.outputs) != 1 or node.outputs[0] not in self._facts.trained:
+            return None
+        self._emitted = []
+        if (value := self._visit(node)) is not None:
+            return [*self._emitted, redefine(node.outputs[0], value, node)]
+        return [*self._emitted, node] if self._emitted else None
+
+    def _visit(self, node: Node) -> Var | None:
         """A new value for the result of `node`, or None to keep the node."""
         (result,), first = node.outputs, node.inputs[0]
         if node.name in ("real", "imag") and first in self._weights:
@@ -70,7 +70,7 @@ class _Rewriter:
         return self._emit(_whole, [self._stacked[result]], node)
 
     def _emit(self, function: Callable[..., Any], inputs: list[Var], like: Node) -> Var:
-        return emit(function, inputs, like, self.nodes)
+        return emit(function, inputs, like, self._emitted)
 
     def _parts(self, node: Node) -> WeightParts | None:
         """The parts of the result of `node`, if it only assembles, moves or scales a weight."""

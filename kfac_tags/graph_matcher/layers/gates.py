@@ -7,7 +7,7 @@ from typing import Any
 from jax import lax
 
 from kfac_tags.graph_matcher.facts import Facts
-from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
 from kfac_tags.tracer.primitives import LAYOUT, PRODUCTS
 
 _USERS = PRODUCTS | {"add", "mul"}
@@ -15,20 +15,18 @@ _USERS = PRODUCTS | {"add", "mul"}
 
 def lift_gates(graph: Graph, facts: Facts) -> bool:
     """Makes a `select_n` of each result that all branches of a `cond` only pass on."""
-    nodes: list[Node] = []
-    changed = False
-    for node in graph.nodes:
-        if node.name in TRANSPARENT:
-            changed |= any([lift_gates(body, facts) for body in node.bodies])
-        nodes.append(node)
+
+    def lifted(node: Node) -> list[Node] | None:
+        nodes = [node]
         for i, var in enumerate(node.outputs if node.name == "cond" else ()):
             if (found := _passed_on(node, i, facts)) and found[0] in facts.trained:
                 gate = functools.partial(_gate, found[1])
                 value = emit(gate, [node.inputs[0], found[0]], node, nodes)
                 nodes.append(redefine(var, value, node))
-                node.outputs[i], changed = Var(var.aval, var.graph), True
-    graph.nodes = nodes
-    return changed
+                node.outputs[i] = Var(var.aval, var.graph)
+        return nodes if len(nodes) > 1 else None
+
+    return edit(graph, lifted)
 
 
 def _passed_on(cond: Node, result: int, facts: Facts) -> tuple[Var, list[bool]] | None:

@@ -3,8 +3,8 @@
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.matching import Match
 from kfac_tags.graph_matcher.layers.matrices import Matrix
-from kfac_tags.tracer.graph import TRANSPARENT, Node, holds
-from kfac_tags.tracer.primitives import PRODUCTS
+from kfac_tags.tracer.graph import Node, holds
+from kfac_tags.tracer.primitives import ORDINARY, PRODUCTS
 
 
 def find_heads(match: Match) -> set[Matrix]:
@@ -24,7 +24,7 @@ def _multiplies(node: Node, facts: Facts) -> bool:
     """Whether `node` is a product, or a fused kernel that holds one or takes a weight matrix."""
     if node.name in PRODUCTS:
         return True
-    if node.name in TRANSPARENT or not (node.bodies or "call" in node.name):
+    if node.name in ORDINARY:
         return False
     takes_matrix = any(var in facts.weights and len(var.shape) > 1 for var in node.inputs)
     return takes_matrix or holds(node, lambda inner: inner.name in PRODUCTS)

@@ -3,6 +3,7 @@
 Otherwise a tap would see only a cotangent that is already summed over the batch.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.gates import after_use
 from kfac_tags.graph_matcher.params.experts import expose_experts
 from kfac_tags.tags.kinds import other_axes
-from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
 from kfac_tags.tracer.primitives import LAYOUT
 
 Labels = tuple[int, ...]
@@ -23,26 +24,20 @@ _DEPTH = 8  # operations between a weight's factors and its use
 
 def rewrite(graph: Graph, facts: Facts) -> bool:
     """Edits `graph` without changing its function. Returns whether there was anything to edit."""
-    nodes: list[Node] = []
-    changed = False
-    for node in graph.nodes:
-        if node.name in TRANSPARENT:
-            changed |= any([rewrite(body, facts) for body in node.bodies])
-        is_live = not facts.live.isdisjoint(node.outputs)
-        if (
-            is_live
-            and node.name == "ragged_dot_general"
-            and (new := expose_experts(node, facts, nodes))
-        ):
-            node, changed = new, True
+
+    def reordered(node: Node) -> list[Node] | None:
+        nodes: list[Node] = []
+        if facts.live.isdisjoint(node.outputs):
+            return None
+        if node.name == "ragged_dot_general" and (new := expose_experts(node, facts, nodes)):
+            return [*nodes, new]
         rule = _RULES.get(node.name)
-        found = (after_use(node, facts) or (rule and rule(node, facts))) if is_live else None
-        if found:
-            value = emit(*found, node, nodes)
-            node, changed = redefine(node.outputs[0], value, node), True
-        nodes.append(node)
-    graph.nodes = nodes
-    return changed
+        if not (found := after_use(node, facts) or (rule and rule(node, facts))):
+            return None
+        value = emit(*found, node, nodes)
+        return [*nodes, redefine(node.outputs[0], value, node)]
+
+    return edit(graph, reordered)
 
 
 def _rounds_coarsely(node: Node) -> bool:
@@ -87,14 +82,16 @@ def _distribute(node: Node, facts: Facts) -> Rewrite | None:
         fresh = itertools.count()
         out = tuple(next(fresh) for _ in node.outputs[0].shape)
         labels = _operand_labels(node, out, fresh)
-        terms = _Terms(facts, fresh, node.params["precision"], [x])
-        apply = terms.product(w, labels[side], labels[1 - side], out, _DEPTH)
-        if terms.factored:
+        expansion = _Expansion(facts, fresh, node.params["precision"], [x])
+        apply = expansion.product(w, labels[side], labels[1 - side], out, _DEPTH)
+        if expansion.factored:
             dtype = node.outputs[0].dtype
-            return lambda *args, f=apply, to=dtype: f(args[0].astype(to), args).astype(
-                to
-            ), terms.operands
+            return functools.partial(_in_dtype, dtype, apply), expansion.operands
     return None
+
+
+def _in_dtype(dtype: Any, product: Callable[..., Any], *operands: Any) -> Any:
+    return product(operands[0].astype(dtype), operands).astype(dtype)
 
 
 def _operand_labels(dot: Node, out: Labels, fresh: Iterator[int]) -> list[Labels]:
@@ -109,8 +106,8 @@ def _operand_labels(dot: Node, out: Labels, fresh: Iterator[int]) -> list[Labels
     return result
 
 
-class _Terms:
-    """Builds `f(x, operands)`: the product of `x` with a computed weight, term by term."""
+class _Expansion:
+    """Builds `f(x, operands)`: the product of `x` with a computed weight, multiplied out."""
 
     def __init__(
         self, facts: Facts, fresh: Iterator[int], precision: Any, operands: list[Var]

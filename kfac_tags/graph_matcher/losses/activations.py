@@ -1,11 +1,9 @@
 """Tells the model's activations, which a data loss is made of, from functions of its weights."""
 
 from kfac_tags.graph_matcher.facts import Facts
-from kfac_tags.graph_matcher.params.uses import ELEMENTWISE
 from kfac_tags.tags import penalties
-from kfac_tags.tracer.dataflow import has_links
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.primitives import LAYOUT, PRODUCTS
+from kfac_tags.tracer.primitives import ELEMENTWISE, LAYOUT, PRODUCTS, WITH_BODIES
 
 
 def find_activations(graph: Graph, facts: Facts) -> set[Var]:
@@ -27,7 +25,7 @@ def find_activations(graph: Graph, facts: Facts) -> set[Var]:
 def _is_layer(node: Node, facts: Facts, seen: set[Var]) -> bool:
     """Whether trained values meet examples in `node`. Those in `seen` depend on examples."""
     trained = {var for var in node.inputs if var in facts.trained}
-    if not trained or not node.outputs or has_links(node):
+    if not trained or not node.outputs or node.name in WITH_BODIES:
         return False
     meets_array = any(var.shape and var not in trained for var in node.inputs)
     is_product = node.name in PRODUCTS or (node.name == "mul" and node.outputs[0].size > 1)

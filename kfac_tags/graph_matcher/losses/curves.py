@@ -51,7 +51,7 @@ def match_curve(node: Node, context: Context) -> Piece | None:
 
 def _is_pointwise(node: Node) -> bool:
     return len(node.outputs) == 1 and (
-        node.name in probing.POINTWISE or node.name == "custom_jvp_call"
+        node.name in probing.IN_NUMPY or node.name == "custom_jvp_call"
     )
 
 

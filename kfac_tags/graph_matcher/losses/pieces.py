@@ -12,9 +12,8 @@ from kfac_tags.tags.families import Family
 from kfac_tags.tracer.dataflow import is_complex
 from kfac_tags.tracer.fragments import Fragment, Hooks, Producers
 from kfac_tags.tracer.graph import Node, Var
-from kfac_tags.tracer.primitives import AFFINE, INDEXED, LAYOUT, LINEAR
+from kfac_tags.tracer.primitives import AFFINE, LAYOUT, is_linear
 
-_LINEAR = (LINEAR | INDEXED) - {"complex"}
 _ONE_TO_ONE = LAYOUT | AFFINE | {"select_n"}
 
 
@@ -35,9 +34,7 @@ class Context:
         trained = self.trained(node)
         if any(map(is_complex, trained)) or min(len(trained), len(node.outputs)) > 1:
             return False
-        if node.name in ("mul", "dot_general", "div"):
-            return len(trained) == 1 and (node.name != "div" or trained[0] is node.inputs[0])
-        return node.name in _LINEAR
+        return is_linear(node, self.facts.trained)
 
     def chain(
         self, var: Var, producer: Producers, is_shift: Callable[[Node, list[Var]], bool]

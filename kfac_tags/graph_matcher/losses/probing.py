@@ -38,7 +38,7 @@ def _first(x: Any, *_: Any) -> Any:
     return x
 
 
-POINTWISE: dict[str, Callable[..., Any]] = {
+IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "exp", "expm1", "log", "log1p", "log2")},
     **{name: getattr(np, name) for name in ("exp2", "sign", "sqrt", "square", "tanh")},
     **{name: getattr(np, name) for name in ("sinh", "cosh")},
@@ -154,7 +154,7 @@ def _evaluate(graph: Graph, args: list[Any]) -> list[Any] | None:
             is_truth = node.outputs[0].dtype == bool
             results = [operands[0] != 0 if is_truth else np.trunc(operands[0])]
         else:
-            function = _first if node.name in MOVES else POINTWISE.get(node.name)
+            function = _first if node.name in MOVES else IN_NUMPY.get(node.name)
             results = [function(*operands)] if function and len(node.outputs) == 1 else None
         if results is None:
             return None

@@ -25,7 +25,7 @@ from kfac_tags.tracer.graph import Graph, Node, Var, emit
 
 
 class FoundLoss(NamedTuple):
-    """The parameter "found" of a tag that the matcher has added."""
+    """What a tag that the matcher has added knows beside its operands."""
 
     cuts: tuple[Var, ...]  # the values through which the loss reaches the scalar
     slopes: Var | None = None  # a zero whose cotangent is the gradient, if that gives the targets
@@ -82,7 +82,7 @@ def _attached(value: Array, shadow: Array) -> Array:
 
 def _tag(family: Family, operands: dict[str, Var], found: FoundLoss, like: Node) -> Node:
     values = operands["values"]
-    params = {"family": family, "roles": tuple(operands), "weight": 1.0, "found": found}
+    params = {"family": family, "roles": tuple(operands), "weight": 1.0}
     return Node(
         "loss_tag",
         params,
@@ -91,12 +91,13 @@ def _tag(family: Family, operands: dict[str, Var], found: FoundLoss, like: Node)
         lambda first, *_: [first],
         like.checkpoints,
         like.sources,
+        found=found,
     )
 
 
 def _tag_unknown(var: Var, slots: list[Slot], like: Node, into: list[Node]) -> None:
     tag = _tag(Unknown(), {"values": var, "input": var}, FoundLoss(()), like)
-    tag.params["found"] = FoundLoss(tuple(tag.outputs))
+    tag.found = FoundLoss(tuple(tag.outputs))
     into.append(tag)
     for slot in slots:
         slot.fill(tag.outputs[0])

@@ -12,7 +12,7 @@ from kfac_tags.graph_matcher.params.views import View, Views
 from kfac_tags.tags.layers import GENERIC
 from kfac_tags.tracer.dataflow import is_complex, is_float, links, written
 from kfac_tags.tracer.graph import TRANSPARENT, Graph, Node, Var, is_layer_tag, is_loss_tag
-from kfac_tags.tracer.primitives import LAYOUT, NO_DERIVATIVE, PRODUCTS
+from kfac_tags.tracer.primitives import ELEMENTWISE, LAYOUT, NO_DERIVATIVE, PRODUCTS
 
 _JOINS = ("concatenate", "stack", "dynamic_update_slice", "loss_tag")
 _IGNORED = {*NO_DERIVATIVE, experts.RESULT}
@@ -129,7 +129,7 @@ class Walk:
             self._refuse(node, view, "its layer works on complex values")
             return
         if use is None:
-            mixes = node.name in uses.ELEMENTWISE or node.name in _JOINS
+            mixes = node.name in ELEMENTWISE or node.name in _JOINS
             others = [v for v in node.inputs if v not in self.views and v.size > 1]
             data = any(not self.facts.is_static(v) for v in node.inputs if v not in self.views)
             if view.repeats or is_loss_tag(node) or (mixes and (others or data)):

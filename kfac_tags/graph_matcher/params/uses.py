@@ -11,9 +11,7 @@ from kfac_tags.graph_matcher.params.views import View
 from kfac_tags.tags import kinds
 from kfac_tags.tags.kinds import other_axes
 from kfac_tags.tracer.graph import Node, Var
-from kfac_tags.tracer.primitives import COPIES, LAYOUT, SUMS
-
-ELEMENTWISE = SUMS | {"mul", "div", "max", "min", "pow", "select_n", "clamp"}
+from kfac_tags.tracer.primitives import COPIES, ELEMENTWISE, LAYOUT
 
 
 @dataclasses.dataclass(eq=False)

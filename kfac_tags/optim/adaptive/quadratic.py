@@ -24,7 +24,7 @@ def gauss_newton(forward: Forward, directions: Sequence[Leaves]) -> Array:
     """`DᵀGD`, for the Gauss-Newton matrix `G` of the tagged losses."""
     images = []
     for direction in directions:
-        pairs = zip(forward.losses, forward.push(direction))
+        pairs = zip(forward.losses, forward.push(direction, reports=False))
         images.append(dict(enumerate(a for pair in pairs for a in whitened(*pair))))
     return inner_products(images)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -12,13 +11,12 @@ import jax.numpy as jnp
 
 from kfac_tags._base import complex_leaves, paths
 from kfac_tags._base.errors import FallbackWarning, describe, warn
-from kfac_tags._base.meshes import without_shardings
-from kfac_tags.estimation.options import LossFunction, Options
+from kfac_tags._base.meshes import shape_of
+from kfac_tags.estimation.options import Options
 from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.tags.losses import squared_error
-from kfac_tags.tracer.calls.arguments import Arguments
-from kfac_tags.tracer.calls.explicit import ShardedLoss
+from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.tracing import signature, trace
 
 
@@ -41,6 +39,31 @@ class Findings:
 _FINDINGS: weakref.WeakKeyDictionary[Any, dict[Hashable, Findings]] = weakref.WeakKeyDictionary()
 
 
+class _AsLoss(PackedLoss):
+    """`function` if it returns a scalar. A model gets a loss on each of its outputs."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(function, options.axis_name)
+        self._has_aux, self.is_model = options.has_aux, False
+        # Under `jit`, one trace serves the analyses of all sets of trained leaves.
+        self._traced = jax.jit(self._scalar)
+
+    def __call__(self, params: Any, batch: Any) -> Any:
+        return self._traced(params, batch)
+
+    def _scalar(self, params: Any, batch: Any) -> Any:
+        result = super().__call__(params, batch)
+        outputs = jax.tree.leaves(complex_leaves.split(result[0] if self._has_aux else result))
+        real = [a for a in outputs if isinstance(a, jax.Array) and _is_real(a)]
+        if not real:
+            raise TypeError(
+                f"{describe(self)} returns no floating-point array. Pass the loss, or the model up "
+                "to its logits."
+            )
+        self.is_model = len(real) > 1 or bool(real[0].ndim)
+        return sum(squared_error(a, 0.0).sum() for a in real) if self.is_model else real[0]
+
+
 class Model:
     """A loss or a model, with the shapes of its arguments. It keeps none of their values.
 
@@ -57,44 +80,20 @@ class Model:
         rule: Rule,
         options: Options,
     ) -> None:
-        arguments = Arguments(function, options.axis_name)
-        packed = arguments.pack(params, args, {})
+        self._loss = _AsLoss(function, options)
+        packed = self._loss.pack(params, args, {})
         key = signature(packed)
-        self.params, self._batch = jax.tree.map(_shape, packed)
+        self.params, self._batch = jax.tree.map(lambda a: shape_of(jax.typeof(a)), packed)
         self.frozen = frozenset(paths.select("frozen", options.frozen, self.params))
         diagonal = frozenset(paths.select("diagonal", options.diagonal, self.params))
-        self._rule, self._options, self._is_loss = rule, options, True
-        # Under `jit`, one trace serves the analyses of all sets of trained leaves.
-        self._loss = ShardedLoss(jax.jit(self._as_loss(arguments.loss)))
-        self._loss.expect(self.params, self._batch)
+        self._rule, self._options = rule, options
         known: dict[Hashable, Findings] = {}
         with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
             known = _FINDINGS.setdefault(function, known)
         key = key, dataclasses.replace(options, frozen=(), diagonal=diagonal)
         if key not in known:
-            trace(self._loss, without_shardings((self.params, self._batch)), options.axis_name)
+            trace(self._loss, (self.params, self._batch), options.axis_name)
         self.findings = known.setdefault(key, Findings())
-
-    def _as_loss(self, function: LossFunction) -> LossFunction:
-        """`function` if it returns a scalar. A model gets a loss on each of its outputs."""
-
-        @functools.wraps(function)
-        def loss(params: Any, batch: Any) -> Any:
-            result = function(params, batch)
-            outputs = jax.tree.leaves(result[0] if self._options.has_aux else result)
-            outputs = jax.tree.leaves(complex_leaves.split(outputs))
-            real = [a for a in outputs if isinstance(a, jax.Array) and _is_real(a)]
-            if not real:
-                raise TypeError(
-                    f"{describe(function)} returns no floating-point array. Pass the loss, or the "
-                    "model up to its logits."
-                )
-            self._is_loss = len(real) == 1 and not real[0].ndim
-            if self._is_loss:
-                return real[0]
-            return sum(squared_error(a, 0.0).sum() for a in real)
-
-        return loss
 
     def roles(self, trained: frozenset[int]) -> Roles:
         """The roles of the `trained` leaves, if all others are frozen."""
@@ -103,7 +102,7 @@ class Model:
             options = dataclasses.replace(self._options, frozen=frozen, has_aux=False)
             analysis = self._rule.analyser(self._loss, options)(self.params, self._batch)
             roles = assign_roles(analysis.match, analysis.layout)
-            if not self._is_loss:
+            if self._loss.is_model:
                 self._report_unused(roles)
             self.findings.roles[trained] = roles
         return self.findings.roles[trained]
@@ -123,10 +122,3 @@ class Model:
 
 def _is_real(a: Any) -> bool:
     return jnp.issubdtype(a.dtype, jnp.floating)
-
-
-def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
-    """The type of `leaf`. It names a sharding only on explicit axes, which a loss can see."""
-    aval = jax.typeof(leaf)
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)

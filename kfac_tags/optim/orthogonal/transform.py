@@ -13,7 +13,6 @@ from kfac_tags._base import devices, meshes, paths, propagation
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.formats import FormatGuard
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.options import Options
@@ -129,7 +128,6 @@ class _Transformation:
         self, model: Model, settings: tuple[Recipe, Pace, Groups], axis_name: devices.AxisName
     ) -> None:
         self._model, self._settings, self._axis_name = model, settings, axis_name
-        self._guard = FormatGuard()
 
     def _trained(self, params: Any) -> tuple[list[int | None], frozenset[int]]:
         """The number of each leaf of `params`, and the numbers of those that are trained."""
@@ -185,7 +183,6 @@ class _Transformation:
         leaves, tree = jax.tree.flatten(params)
         roles, given = self._model.roles(trained), dict(zip(numbers, tree.flatten_up_to(updates)))
         statistics.check_state(getattr(state, "sums", state), roles.hidden)
-        self._guard.check(state.sums)
         own = {i: a for i, a in zip(numbers, leaves) if i is not None and i in trained}
         names = [roles.layout.names[i] for i in own]
         flat: dict[str, Any] = {
@@ -196,7 +193,6 @@ class _Transformation:
         grads = {i: jnp.zeros_like(own[i]) if given[i] is None else given[i] for i in own}
 
         steps, new = self._compiled(trained, roles)(own, named, grads)
-        self._guard.trust(new.sums)
         trees = {k: of.unflatten(map(getattr(new, k).get, names)) for k, (_, of) in flat.items()}
         return subtrees.updates_like(params, updates, numbers, steps), new._replace(**trees)
 

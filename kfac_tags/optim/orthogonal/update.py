@@ -24,7 +24,7 @@ from jax import Array
 
 from kfac_tags._base.devices import ONE, Devices
 from kfac_tags._base.numerics import per_group
-from kfac_tags.blocks import formats, statistics
+from kfac_tags.blocks import statistics
 from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
@@ -124,7 +124,7 @@ class OrthogonalUpdate:
         units = {i: starts.unit(roles, known, i) for i in gradient}
         gradient = {i: a.astype(layout.dtype) * units[i] for i, a in gradient.items()}
         gradient, usual_norm = clipping.normalised(gradient, state.usual_norm, count)
-        healthy = jnp.isfinite(usual_norm) & formats.is_usable(state.sums) & healthy
+        healthy = jnp.isfinite(usual_norm) & healthy
         gradient = {i: jnp.where(healthy, a, 0) for i, a in gradient.items()}
 
         sums, roots = self._whitening(gradient, state, devices, sums, healthy)

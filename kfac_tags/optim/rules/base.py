@@ -11,7 +11,7 @@ from jax import Array
 from kfac_tags._base.errors import check_count, check_number, here
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options, Purpose

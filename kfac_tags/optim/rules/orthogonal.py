@@ -10,7 +10,7 @@ from jax import Array
 
 from kfac_tags._base.errors import check_choice, here
 from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches import subsampling
 from kfac_tags.estimation.batches.split_batch import SplitBatch

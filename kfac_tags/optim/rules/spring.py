@@ -20,7 +20,7 @@ from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
-from kfac_tags.estimation.analysis.analyser import Analyser
+from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure

@@ -1,8 +1,11 @@
-"""Brings a loss of any arguments to the form `loss(params, batch)`, of two pytrees of arrays."""
+"""Brings a loss of any arguments to the form `loss(params, batch)`, of two pytrees of arrays.
+
+Every public call packs its arguments here once. The packed values carry all that the loss needs
+beside its arrays: their static leaves, their keywords and their explicit shardings.
+"""
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
@@ -12,8 +15,9 @@ from kfac_tags._base import complex_leaves
 from kfac_tags._base.devices import AxisName
 from kfac_tags._base.errors import check_loss, describe
 from kfac_tags._base.meshes import without_shardings
-from kfac_tags.tracer.calls.explicit import ShardedLoss
-from kfac_tags.tracer.tracing import trace
+from kfac_tags.tracer.calls import explicit
+from kfac_tags.tracer.calls.signatures import needed_arguments
+from kfac_tags.tracer.tracing import PerShape, naming_non_arrays, trace
 
 
 @jax.tree_util.register_static
@@ -35,7 +39,7 @@ class _Call:
 
 
 def unpack(tree: Any) -> Any:
-    """`tree` with the leaves back in it that `Arguments.pack` took out or split."""
+    """`tree` with the leaves back in it that `PackedLoss.pack` took out or split."""
     tree = complex_leaves.join(tree)
     leaves, structure = jax.tree.flatten(tree, lambda a: isinstance(a, _Static))
     if not any(isinstance(a, _Static) for a in leaves):
@@ -43,43 +47,72 @@ def unpack(tree: Any) -> Any:
     return jax.tree.unflatten(structure, [a.value if isinstance(a, _Static) else a for a in leaves])
 
 
-class Arguments:
-    """Sorts the arguments of the user's loss into arrays and static values.
-
-    Functions, strings and booleans are static. So are the Python numbers of a model that holds
-    such leaves, or that is an equinox module and cannot be traced as it is. Any other number is
-    traced, so that a step's number compiles nothing anew, unless the loss needs its value, as it
-    does that of a shape.
+class PackedLoss:
+    """The user's `function`, which is called on the two results of `pack`.
 
     Args:
         runs_alone: whether the user does not call the function too, so that what it changes in
             its arguments would be lost.
-
-    Attributes:
-        loss: takes the two results of `pack`.
     """
 
     def __init__(
-        self, function: Callable[..., Any], axis_name: AxisName, runs_alone: bool = False
+        self, function: Callable[..., Any], axis_name: AxisName = None, runs_alone: bool = False
     ) -> None:
         check_loss(function)
-
-        def loss(params: Any, batch: Any) -> Any:
-            params, batch = unpack(params), unpack(batch)
-            call = batch if isinstance(batch, _Call) else _Call((batch,), {})
-            before = _variables((params, batch)) if runs_alone else {}
-            result = function(params, *call.args, **call.kwargs)
-            if before:
-                _check_kept(function, before, _variables((params, batch)), result)
-            return result
-
-        loss.__wrapped__ = function  # type: ignore[attr-defined]
-        self.loss, self._axis_name = loss, axis_name
+        self.__wrapped__, self._axis_name, self._runs_alone = function, axis_name, runs_alone
+        self._arity = needed_arguments(function) or 1
         self._needed: dict[Hashable, set[int]] = {}
         self._traceable: dict[Hashable, bool] = {}
+        self._needs_types = PerShape(functools.partial(explicit.needs_types, self._unpacking))
+
+    def __call__(self, params: Any, batch: Any) -> Any:
+        if isinstance(batch, explicit.Sharded) and self._needs_types(params, batch):
+            return explicit.call_with_types(self._unpacking, params, batch)
+        return self._unpacking(params, explicit.plain(batch))
+
+    def _unpacking(self, params: Any, batch: Any) -> Any:
+        function, params, batch = self.__wrapped__, unpack(params), unpack(batch)
+        call = batch if isinstance(batch, _Call) else _Call((batch,), {})
+        before = _variables((params, batch)) if self._runs_alone else {}
+        result = function(params, *call.args, **call.kwargs)
+        if before:
+            _check_kept(function, before, _variables((params, batch)), result)
+        return result
+
+    def pack_batch(self, params: Any, batch: Any, *more: Any) -> Any:
+        """The packed form of a batch of arrays, which is a tuple if the loss needs several."""
+        if isinstance(batch, _Call | explicit.Sharded):
+            return batch
+        if not more and self._arity > 1:
+            self._check_arity(batch)
+            batch, more = batch[0], tuple(batch[1:])
+        with naming_non_arrays(params, (batch, *more) if more else batch):
+            return explicit.with_shardings(params, _Call((batch, *more), {}) if more else batch)
+
+    def _check_arity(self, batch: Any) -> None:
+        is_sequence = isinstance(batch, tuple | list)
+        if not is_sequence or len(batch) < self._arity:
+            found = f"has length {len(batch)}" if is_sequence else f"is a {type(batch).__name__}"
+            raise TypeError(
+                f"{describe(self)} needs {self._arity} arguments after the parameters, and a batch "
+                f"{found}. Make each batch a tuple of those arguments."
+            )
 
     def pack(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The parameters and the batch for `function(params, *args, **kwargs)`."""
+        """The parameters and the batch for `function(params, *args, **kwargs)`.
+
+        Functions, strings and booleans are static. So are the Python numbers of a model that holds
+        such leaves, or that is an equinox module and cannot be traced as it is. Any other number is
+        traced, so that a step's number compiles nothing anew, unless the loss needs its value, as
+        it does that of a shape.
+        """
+        params, batch = self._with_static_leaves(params, args, kwargs)
+        with naming_non_arrays(params, batch):
+            return params, explicit.with_shardings(params, batch)
+
+    def _with_static_leaves(
+        self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
         if not args and list(kwargs) == ["batch"]:
             args, kwargs = (kwargs["batch"],), {}
         params = complex_leaves.split(params)
@@ -122,9 +155,8 @@ class Arguments:
 
     def _traces(self, args: tuple[Any, Any]) -> bool:
         try:
-            sharded = ShardedLoss(self.loss)
-            sharded.expect(*args)
-            trace(sharded, without_shardings(args), self._axis_name)
+            typed = args[0], explicit.with_shardings(*args)
+            trace(self, without_shardings(typed), self._axis_name)
         except Exception:  # A tracer in the place of a number may fail in any way.
             return False
         return True
@@ -156,68 +188,3 @@ def _is_static(leaf: Any) -> bool:
 
 def _is_equinox(node: Any) -> bool:
     return any(base.__module__.startswith("equinox.") for base in type(node).__mro__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Unpacking:
-    """A loss of several arguments as `loss(params, batch)`, where a batch is a tuple of them."""
-
-    __wrapped__: Callable[..., Any]
-    needed: int  # the arguments after the parameters that have no default
-
-    def __call__(self, params: Any, batch: Any) -> Any:
-        is_sequence = isinstance(batch, tuple | list)
-        if not is_sequence or len(batch) < self.needed:
-            found = f"has length {len(batch)}" if is_sequence else f"is a {type(batch).__name__}"
-            raise TypeError(
-                f"{describe(self.__wrapped__)} needs {self.needed} arguments after the "
-                f"parameters, and a batch {found}. Make each batch a tuple of those arguments."
-            )
-        return self.__wrapped__(params, *batch)
-
-
-def of_one_batch(loss: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """`loss` itself if it can be called with one batch, and else an `Unpacking` of it."""
-    needed = _needed_arguments(loss)
-    return Unpacking(loss, needed) if needed is not None and needed > 1 else loss
-
-
-def _needed_arguments(function: Any) -> int | None:
-    """How many arguments `function` needs after the parameters, if it shows that.
-
-    A signature is not enough. `jit` and `partial` show that of the innermost wrapped function,
-    although a decorator in between may have changed the arguments.
-    """
-    is_partial = isinstance(function, functools.partial)
-    own = parameters(function, follow_wrapped=is_partial)
-    count: int | None = None
-    if own and all(p.kind != p.VAR_POSITIONAL for p in own):
-        count = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in own[1:])
-        if not is_partial and not isinstance(function, jax.stages.Wrapped):
-            return count
-    inner = function.func if is_partial else getattr(function, "__wrapped__", None)
-    counts = count, None if inner is None else _needed_arguments(inner)
-    return min((n for n in counts if n is not None), default=None)
-
-
-def parameters(
-    function: Callable[..., Any], follow_wrapped: bool = True
-) -> list[inspect.Parameter]:
-    """The parameters in the signature of `function`, or none if it has no signature."""
-    try:
-        return list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
-    except (TypeError, ValueError):  # It is built in, or no function.
-        return []
-
-
-def takes(function: Callable[..., Any], name: str) -> bool:
-    """Whether `function` accepts the keyword `name`."""
-    return any(p.name == name or p.kind == p.VAR_KEYWORD for p in parameters(function))
-
-
-def lacks(function: Callable[..., Any], name: str, given: int) -> bool:
-    """Whether `function` still needs the argument `name` after `given` positional ones."""
-    return any(
-        p.name == name and p.default is p.empty and (i >= given or p.kind == p.KEYWORD_ONLY)
-        for i, p in enumerate(parameters(function))
-    )

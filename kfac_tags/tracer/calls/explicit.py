@@ -5,9 +5,10 @@ such arrays. So that loss is traced with the types that its user gave, and each 
 names becomes a constraint.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,52 +17,60 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from kfac_tags._base import complex_leaves, devices, meshes, versions
+from kfac_tags._base import devices, meshes, versions
 from kfac_tags.tracer.graph import subjaxprs
-from kfac_tags.tracer.tracing import PerShape
 
 Flat = Callable[..., Sequence[Any]]  # of arrays
 _SHARDINGS = ("out_sharding", "sharding")
 
 
-class ShardedLoss:
-    """`loss(params, batch)`, which also takes arrays that have lost their explicit shardings.
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["batch"], meta_fields=["mesh", "specs"]
+)
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """Takes the place of a batch, and remembers the explicit shardings that its user gave.
 
-    Complex parameters come as their real and imaginary parts.
+    Attributes:
+        specs: those of the leaves of the parameters, and then of the batch.
     """
 
-    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
-        self.__wrapped__ = loss
-        self._given: dict[Hashable, tuple[Any, list[PartitionSpec]]] = {}  # by the arguments' tree
-        self._needs_types = PerShape(self._fails_without_types)
+    batch: Any
+    mesh: Any
+    specs: tuple[PartitionSpec, ...]
 
-    def expect(self, params: Any, batch: Any) -> None:
-        """Notes the shardings of the arguments as the user gave them."""
-        leaves, tree = jax.tree.flatten((params, batch))
-        if (mesh := meshes.mesh_of(leaves)) is not None and mesh.explicit_axes:
-            self._given[tree] = mesh, [jax.typeof(a).sharding.spec for a in leaves]
 
-    def __call__(self, params: Any, batch: Any) -> Any:
-        leaves, tree = jax.tree.flatten((params, batch))
-        if tree not in self._given or not self._needs_types(params, batch):
-            return self._joined(params, batch)
-        mesh, specs = self._given[tree]
-        types = [_typed(jax.typeof(a), mesh, spec) for a, spec in zip(leaves, specs)]
-        return _retraced(lambda *a: self._joined(*jax.tree.unflatten(tree, a)), mesh, types, leaves)
+def with_shardings(params: Any, batch: Any) -> Any:
+    """`batch`, as a `Sharded` if an argument lies on explicit mesh axes."""
+    leaves = jax.tree.leaves((params, batch))
+    if (mesh := meshes.mesh_of(leaves)) is None or not mesh.explicit_axes:
+        return batch
+    return Sharded(batch, mesh, tuple(jax.typeof(a).sharding.spec for a in leaves))
 
-    def _joined(self, params: Any, batch: Any) -> Any:
-        return self.__wrapped__(complex_leaves.join(params), batch)
 
-    def _fails_without_types(self, params: Any, batch: Any) -> bool:
-        mesh = self._given[jax.tree.structure((params, batch))][0]
-        shapes = jax.tree.map(lambda a: meshes.shape_of(jax.typeof(a)), (params, batch))
-        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-        try:
-            with jax.sharding.use_abstract_mesh(automatic):
-                jax.eval_shape(lambda args: self._joined(*args), shapes)
-        except Exception:  # A fault that is not about shardings is raised by the next attempt.
-            return True
-        return False
+def plain(batch: Any) -> Any:
+    """The inverse of `with_shardings`."""
+    return batch.batch if isinstance(batch, Sharded) else batch
+
+
+def needs_types(loss: Callable[[Any, Any], Any], params: Any, sharded: Sharded) -> bool:
+    """Whether `loss` fails on arrays that have lost their explicit shardings."""
+    mesh = sharded.mesh
+    shapes = jax.tree.map(lambda a: meshes.shape_of(jax.typeof(a)), (params, sharded.batch))
+    automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    try:
+        with jax.sharding.use_abstract_mesh(automatic):
+            jax.eval_shape(lambda args: loss(*args), shapes)
+    except Exception:  # A fault that is not about shardings is raised by the next attempt.
+        return True
+    return False
+
+
+def call_with_types(loss: Callable[[Any, Any], Any], params: Any, sharded: Sharded) -> Any:
+    """`loss(params, batch)`, as it is for the shardings that its user gave."""
+    leaves, tree = jax.tree.flatten((params, sharded.batch))
+    types = [_typed(jax.typeof(a), sharded.mesh, spec) for a, spec in zip(leaves, sharded.specs)]
+    return _retraced(lambda *a: loss(*jax.tree.unflatten(tree, a)), sharded.mesh, types, leaves)
 
 
 def _typed(aval: Any, mesh: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:

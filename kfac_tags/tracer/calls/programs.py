@@ -46,7 +46,7 @@ class Programs:
             if any(isinstance(a, jax.core.Tracer) for a in constants):
                 return make()
             text = re.sub(r"0x[0-9a-f]+", "", str(traced.jaxpr))
-            key = key, function, text, *map(_identity, constants)
+            key = key, text, *map(_identity, constants)
         # The constants stay with their program, so that no other array gets their identity.
         self._kept[key] = self._kept.pop(key) if key in self._kept else (constants, make())
         if len(self._kept) > _MOST_KEPT:

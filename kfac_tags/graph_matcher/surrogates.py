@@ -1,20 +1,8 @@
-"""Which parts of a graph are linear."""
-
-from collections.abc import Container
+"""Tells a loss from a surrogate, whose gradient is wanted and whose value means nothing."""
 
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, operand_of
 from kfac_tags.tracer.graph import Node, Var
-from kfac_tags.tracer.primitives import COMPLEX_PARTS, INDEXED, LAYOUT, LINEAR, PRODUCTS
-
-
-def is_linear(node: Node, moving: Container[Var]) -> bool:
-    """Whether `node` is affine in those of its operands that are `moving`."""
-    varying = [var in moving for var in node.inputs]
-    if node.name in PRODUCTS or node.name == "mul":
-        return sum(varying) == 1
-    if node.name == "div":
-        return not varying[1]
-    return node.name in LINEAR or node.name in INDEXED or node.name == "loss_tag"
+from kfac_tags.tracer.primitives import COMPLEX_PARTS, LAYOUT, is_linear
 
 
 def is_surrogate(tag: Node, scalar: Var, facts: Facts) -> bool:

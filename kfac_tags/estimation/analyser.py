@@ -1,33 +1,37 @@
 """The `Analysis` of a loss for each shape that it meets."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from kfac_tags._base.errors import FallbackError, FallbackWarning, check_loss, describe, warn
+from kfac_tags._base import paths
+from kfac_tags._base.errors import FallbackError, FallbackWarning, describe, warn
 from kfac_tags._base.meshes import shape_of, without_shardings
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis.analysis import Analysis, match_layers
 from kfac_tags.estimation.analysis.losses import Program, find_losses, no_loss_error
-from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.options import Options, Purpose
+from kfac_tags.estimation.splitting.parts import accepting_parts, own_batch
 from kfac_tags.estimation.splitting.splitter import Plan, Splitter
-from kfac_tags.tracer.calls.arguments import of_one_batch
-from kfac_tags.tracer.calls.explicit import ShardedLoss
+from kfac_tags.graph_matcher.batch.examples import by_size
+from kfac_tags.tracer.calls import explicit
+from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.calls.programs import Programs
 from kfac_tags.tracer.tracing import PerShape
 
 
 class Analyser:
-    """Analyses a loss once for each shape of its arguments, and reports each fallback once.
+    """Analyses a loss once for each shape of its packed arguments, and reports each fallback once.
 
     Args:
         needs_blocks: whether the caller uses the blocks. If not, a fallback is of no concern.
         by_sample: whether it uses each sample's gradient.
 
     Attributes:
-        expect: notes the explicit shardings of some parameters and a batch, before they are lost.
         layouts: those of the shapes so far.
         programs: those that were compiled with this analyser, and go when it does.
         splitter: gives the `Splitter` for some parameters and a batch.
@@ -35,27 +39,23 @@ class Analyser:
 
     def __init__(
         self,
-        loss: LossFunction,
+        loss: Callable[..., Any],
         options: Options,
         needs_blocks: bool = True,
         purpose: Purpose = Purpose.ESTIMATE,
         by_sample: bool = False,
     ) -> None:
-        check_loss(loss)
-        self.loss = loss if isinstance(loss, ShardedLoss) else ShardedLoss(of_one_batch(loss))
-        self.expect, self.options, self._needs_blocks = self.loss.expect, options, needs_blocks
+        self.loss = loss if isinstance(loss, PackedLoss) else PackedLoss(loss)
+        self.options, self._needs_blocks = options, needs_blocks
         self._purpose, self._by_sample = purpose, by_sample
         self.layouts: list[Layout] = []
         self.programs = Programs()
         self._reported: set[str] = set()
-        self._known = PerShape(self._prepare)
-        self.splitter = PerShape(lambda *a: Splitter(self.loss, options, *without_shardings(a)))
+        self._program, self._analysis = PerShape(self._find_losses), PerShape(self._match_layers)
+        self.splitter = PerShape(self._make_splitter)
 
     def __call__(self, params: Any, batch: Any) -> Analysis:
-        found = self._known(params, batch)
-        if isinstance(found, Program):
-            raise no_loss_error(self.loss, found)
-        return found
+        return self._analysis(params, batch)
 
     @functools.cached_property
     def for_examples(self) -> "Analyser":
@@ -65,10 +65,6 @@ class Analyser:
     def for_batch(self, params: Any, batch: Any) -> Analysis:
         """The analysis for `batch`, or for each of its micro-batches."""
         return self(params, self.first_part(params, batch))
-
-    def finds_loss(self, params: Any, batch: Any) -> bool:
-        """Whether the function has a loss, so that `for_batch` succeeds."""
-        return isinstance(self._known(params, self.first_part(params, batch)), Analysis)
 
     def micro_batches(self, params: Any, batch: Any) -> Plan:
         """How `batch` is cut on one device."""
@@ -86,21 +82,37 @@ class Analyser:
             t.update(shape=(2, *t.shape[1:])) if i in empty else t for i, t in enumerate(types)
         ]
         splitter = self.splitter(params, jax.tree.unflatten(tree, filled))
-        return not empty.isdisjoint(splitter.examples.leaves)
+        return not empty.isdisjoint(splitter.examples.axes)
 
     def first_part(self, params: Any, batch: Any) -> Any:
         """The batch that the loss is called with: `batch`, or the shapes of one micro-batch."""
-        self.expect(params, batch)
         plan = self.micro_batches(params, batch)
         if plan.count == 1:
             return batch
         return jax.eval_shape(lambda b: plan.part(b, 0, plan.size), without_shardings(batch))
 
-    def _prepare(self, params: Any, batch: Any) -> Analysis | Program:
+    def _find_losses(self, params: Any, batch: Any) -> Program:
         params, batch = without_shardings((params, batch))
-        program = find_losses(self.loss, params, batch, self.options, self._purpose)
-        if not program.tags:
-            return program
+        unsplit = self._unsplit(batch)
+        loss = accepting_parts(self.loss)
+        return find_losses(loss, params, batch, self.options, self._purpose, unsplit)
+
+    def _unsplit(self, batch: Any) -> set[int]:
+        return paths.select("unsplit", self.options.unsplit, explicit.plain(own_batch(batch)))
+
+    def _make_splitter(self, params: Any, batch: Any) -> Splitter:
+        program, unsplit = None, self._unsplit(batch)
+        # The loss may fit only a micro-batch. Any other fault is raised when that is analysed.
+        with contextlib.suppress(Exception):
+            program = self._program(params, batch)
+        params, batch = jax.tree.map(jax.typeof, without_shardings((params, batch)))
+        examples = program.examples if program else by_size(batch, unsplit)
+        return Splitter(self.loss, self.options, params, batch, program, examples)
+
+    def _match_layers(self, params: Any, batch: Any) -> Analysis:
+        program = self._program(params, batch)
+        if not program.tags and self._purpose is not Purpose.HESSIAN:
+            raise no_loss_error(self.loss, program)
         analysis = match_layers(self.loss, program, params, self.options, self._by_sample)
         if self._needs_blocks:
             self.report_fallbacks(analysis)
