@@ -79,7 +79,7 @@ def main() -> None:
     mesh = jax.make_mesh((8,), ("devices",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     (params, tokens), start = shapes(mesh, args.unrolled), time.perf_counter()
     with jax.set_mesh(mesh):
-        report = kt.explain(loss, params, tokens, wide_factors="blocks", strict=True)
+        report = kt.explain(loss, params, tokens, strict=True)
         str(report)
         opt = kt.Optimizer(loss, total_steps=10_000, donate=True)
         state = jax.eval_shape(lambda *a: opt.init(*a, key=jax.random.key(0)), params, tokens)

@@ -4,6 +4,8 @@ import pathlib
 import re
 from typing import Any
 
+import kfac_tags as kt
+
 
 class Checkpoints:
     """The last two saves of a pytree, each with notes that JSON can hold.
@@ -55,8 +57,13 @@ class Checkpoints:
 
     def restore(self, like: Any) -> tuple[Any, dict[str, Any]]:
         """The last save, with the structure and the devices of `like`."""
-        args = self._args
-        both = args.Composite(tree=args.StandardRestore(like), notes=args.JsonRestore())
-        found = self._manager.restore(self.step, args=both)
+        try:
+            tree = self._tree(like)
+        except ValueError:  # An earlier release may have stored another kind of state.
+            tree = kt.adopt(self._tree(None), like)
         print(f"resuming after step {self.step}")
-        return found["tree"], found["notes"]
+        return tree, self.notes
+
+    def _tree(self, like: Any) -> Any:
+        wanted = self._args.Composite(tree=self._args.StandardRestore(like))
+        return self._manager.restore(self.step, args=wanted)["tree"]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import meshes, paths
-from kfac_tags._base.errors import check_count, check_key, describe, here
+from kfac_tags._base.errors import check_key, describe, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
@@ -20,9 +20,9 @@ from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.weights import check_signs
 from kfac_tags.optim.adaptive import tuning
 from kfac_tags.optim.controls import Controls, Multipliers
-from kfac_tags.optim.recipes import make_rule
-from kfac_tags.optim.schedules import Setting, check_setting
-from kfac_tags.optim.settings import Recipe, Settings
+from kfac_tags.optim.rules import make_rule
+from kfac_tags.optim.schedules import Setting
+from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats
 from kfac_tags.report.holdings import Holdings, OptimizerReport
 from kfac_tags.report.table import Report
@@ -82,10 +82,8 @@ class Optimizer:
         factors: where the orthogonal rule's factors come from. "gradient" takes `G Gᵀ` and `Gᵀ G`
             of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
             "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.
-        mode: as in `Estimator`. By default the natural rule samples, and the layers' factors of the
-            orthogonal rule use the gradient's own backward pass.
         donate: let `step` reuse the memory of `params` and `state`, which are then lost.
-        **options: those of `Estimator`; see docs/api.md.
+        **options: `has_aux`, `mode`, `frozen` and others; see docs/api.md.
 
     References:
         Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate
@@ -124,32 +122,30 @@ class Optimizer:
         pretrained: paths.Paths = None,
         decay: float | None = None,
         factors: str | None = None,
-        mode: str | None = None,
-        has_aux: bool = False,
         donate: bool = False,
         **options: Any,
     ) -> None:
-        check_setting("learning_rate", learning_rate)
-        check_setting("momentum", momentum, below=1)
-        check_setting("damping", damping)
-        check_setting("norm_constraint", norm_constraint)
-        check_setting("decoupled_decay", decoupled_decay)
-        if total_steps is not None:
-            check_count("total_steps", total_steps)
+        settings = Settings(
+            total_steps=total_steps,
+            learning_rate=learning_rate,
+            momentum=momentum,
+            damping=damping,
+            norm_constraint=norm_constraint,
+            weight_decay=weight_decay,
+            decoupled_decay=decoupled_decay,
+            curvature_period=curvature_period,
+            inverse_period=inverse_period,
+            decay=decay,
+            factors=factors,
+        ).checked()
         if rule is None:
             rule = "natural" if total_steps is None else "orthogonal"
-        options |= {"has_aux": has_aux} | ({} if mode is None else {"mode": mode})
-        periods = curvature_period, inverse_period
-        recipe = Recipe(rule, damping, momentum, *periods, decay, factors, total_steps, True)
-        self._rule = make_rule(recipe, options)
+        self._rule = make_rule(rule, settings, options)
         if pretrained is not None and not self._rule.finds_pretrained:
             raise ValueError(
                 f"`pretrained` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
                 "pass `total_steps`."
             )
-        decays = weight_decay, decoupled_decay
-        given = Settings(learning_rate, momentum, damping, norm_constraint, *decays, total_steps)
-        self._settings = self._rule.complete(given)
         self._controls = Controls(no_decay, rate_multipliers, pretrained)
         chosen = Options.of(options)
         self._loss = PackedLoss(loss, chosen.axis_name, runs_alone=True)
@@ -193,7 +189,7 @@ class Optimizer:
         holdings = Holdings(
             self._rule.measured(analysis),
             self._rule.without_factors,
-            *self._rule.rates(analysis, self._settings, self._controls.groups(values), values),
+            *self._rule.rates(analysis, self._controls.groups(values), values),
             jax.eval_shape(functools.partial(self._empty_state, analysis), key),
             self._step,
         )
@@ -205,7 +201,7 @@ class Optimizer:
         return self._loss.pack(params, args, kwargs)
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
-        layout, histories = analysis.layout, self._rule.histories(analysis, self._settings)
+        layout, histories = analysis.layout, self._rule.histories(analysis)
 
         def zeros(is_kept: bool) -> dict[str, Array]:
             leaves = analysis.params if is_kept else ()
@@ -244,14 +240,15 @@ class Optimizer:
 
     def _step(self, params: Any, state: OptimizerState, batch: Any) -> Outcome:
         split = SplitBatch(self._analyser, params, batch)
-        kept = self._rule.histories(split.analysis, self._settings)
+        kept = self._rule.histories(split.analysis)
         if not isinstance(state, OptimizerState) or tuple(map(bool, state[2:])) != kept:
             raise ValueError(
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
-                "rule and tuned settings. Call `step(params, state, batch)` with one from `init`."
+                "rule and settings. Call `step(params, state, batch)` with one from `init`. "
+                "`adopt(old, new)` carries over what fits."
             )
         self._rule.check(state.preconditioner, split.analysis)
-        return self._rule.step(split, self._controls.groups(params), self._settings, state)
+        return self._rule.step(split, self._controls.groups(params), state)
 
 
 def _joined(tree: Any, leaves: Leaves) -> Any:

@@ -2,7 +2,8 @@
 
 `python -m tests.released FOLDER` saves each of them, with the results that it gives. At commit
 2a5bf73 that made `fixtures/format_1_kinds`, and `fixtures/format_2` holds the first orthogonal
-state of that format, and the first posterior of eigenpairs.
+state of that format, and the first posterior of eigenpairs. `fixtures/format_1_diagonals` holds a
+natural run without momentum whose wide factors are diagonal, also from commit 2a5bf73.
 They must never be made again: they stand for what users have stored.
 """
 
@@ -24,6 +25,12 @@ RUNS = {
     "orthogonal": {"total_steps": 40},
     "orthogonal_blocks": {"total_steps": 40, **CUT},
     "natural_blocks": {"learning_rate": 0.1, "momentum": 0.5, "damping": 0.1, **CUT},
+    "natural_diagonals": {
+        "learning_rate": 0.1,
+        "momentum": 0.0,
+        "damping": 0.1,
+        "max_factor_size": 3,
+    },
     "spring": {"rule": "spring", "learning_rate": 0.1, "damping": 0.1},
 }
 

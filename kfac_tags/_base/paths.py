@@ -13,12 +13,18 @@ from kfac_tags._base.errors import here
 
 Paths = str | Sequence[str] | Callable[[Any], Any] | Any  # or a pytree of booleans
 Keys = tuple[str, ...]
+Arrays = dict[Keys, Any]  # the leaves of a tree, by the keys of their paths
 
 
 def keys_of(path: Sequence[Any]) -> Keys:
     """The keys of a leaf's `path`, whatever holds them, and without flax's box around the array."""
     is_boxed = tuple(path[-1:]) == (jax.tree_util.GetAttrKey("value"),)
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path[: len(path) - is_boxed])
+
+
+def below(place: Keys, arrays: Arrays) -> Arrays:
+    """The subtree of `arrays` at `place`."""
+    return {keys[len(place) :]: a for keys, a in arrays.items() if keys[: len(place)] == place}
 
 
 @dataclasses.dataclass(frozen=True)

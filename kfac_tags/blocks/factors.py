@@ -7,7 +7,7 @@ and `Factor.of` gives such an array its form again.
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -288,6 +288,13 @@ class BlockDiagonal(Factor):
     def rotate(self, rows: Array) -> Array:
         found = products.einsum("...gki,gkij->...gkj", self.form.split(rows, -1), self._padded)
         return lax.collapse(found, -2)[..., : rows.shape[-1]]
+
+
+def embedded(array: Any, shape: tuple[int, ...]) -> Any:
+    """A stored diagonal factor in the form that is stored in `shape`. Any other array stays."""
+    if np.ndim(array) != 2 or len(shape) != 3 or np.shape(array) != shape[:2]:
+        return array
+    return array[:, :, None] * Factor.of(jnp.zeros(shape, array.dtype)).identity()
 
 
 class Kronecker(NamedTuple):

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,12 +12,15 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from kfac_tags.blocks.factors import BlockDiagonalForm, Dense, Diagonal, Form
+from kfac_tags.graph_matcher.layers.heads import find_heads
+from kfac_tags.graph_matcher.layers.matching import Match
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.graph_matcher.params.sources import Shape, Source
 from kfac_tags.tracer.graph import Var
 
 Leaves = dict[int, Array]  # the trained leaves, by number
 T = TypeVar("T")
+_THIN_ASPECT, _THIN_WIDTH = 16, 1025
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,16 +130,25 @@ class Layout:
         )
 
 
+def is_long_side(n: int, shape: Shape) -> bool:
+    """Whether a side of length `n` makes a matrix long and thin, as an adapter or a vocabulary is.
+
+    A dense factor of that side would take many times the memory of the matrix itself.
+    """
+    return n > max(_THIN_WIDTH, _THIN_ASPECT * min(shape[1:]))
+
+
 def make_layout(
     tree: Any,
     paths: Sequence[str],
     leaves: Sequence[Var],
     trained: Sequence[int],
-    matrices: Sequence[Matrix],
+    match: Match,
     max_factor_size: int,
-    cuts_wide_factors: bool,
+    wide_factors: str | None,
 ) -> Layout:
-    """The layout with one block for each of `matrices`, in their order."""
+    """The layout with one block for each matrix of `match`, in their order."""
+    matrices, heads = match.matrices, functools.cache(lambda: find_heads(match))
     names = tuple(f"params{path}" for path in paths)
     by_leaf = collections.defaultdict(list)
     covered: collections.Counter[int] = collections.Counter()
@@ -150,16 +163,19 @@ def make_layout(
         for i, matrix in enumerate(sharing)
     }
 
-    def form(n: int, is_looked_up: bool, has_bias: bool) -> Form:
-        if not is_looked_up and n - has_bias <= max_factor_size:
-            return Dense
-        is_cut = cuts_wide_factors and not is_looked_up
+    def form(matrix: Matrix, n: int, is_looked_up: bool, has_bias: bool) -> Form:
+        if is_looked_up or n - has_bias <= max_factor_size:
+            return Diagonal if is_looked_up else Dense
+        is_cut = wide_factors == "blocks"
+        if wide_factors is None:
+            is_cut = matrix not in heads() and not is_long_side(n, matrix.source.shape)
         return BlockDiagonalForm.evenly(n, int(max_factor_size)) if is_cut else Diagonal
 
     def block(matrix: Matrix) -> Block:
         _, inputs, outputs = matrix.source.shape
         looked_up = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
-        forms = form(inputs, looked_up[0], matrix.has_bias), form(outputs, looked_up[1], False)
+        left = form(matrix, inputs, looked_up[0], matrix.has_bias)
+        forms = left, form(matrix, outputs, looked_up[1], False)
         size = sum(matrix.covers.values())
         return Block(block_names[matrix], matrix.source, forms, len(matrix.terms) > 1, size)
 

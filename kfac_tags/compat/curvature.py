@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import FallbackWarning, describe, here, warn
+from kfac_tags.blocks.factors import embedded
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.compat.arguments import MODES, Arguments
 from kfac_tags.estimation.analyser import Analyser
@@ -24,9 +25,8 @@ from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.optim.observation import Evaluation, observe_factors
-from kfac_tags.optim.rules.base import RefreshDue
-from kfac_tags.optim.rules.natural import Natural, PreconditionerState
-from kfac_tags.optim.step import Damping
+from kfac_tags.optim.rules.natural import Natural, PreconditionerState, RefreshDue
+from kfac_tags.optim.settings import Settings
 from kfac_tags.tracer.interpreter import run
 from kfac_tags.tracer.tracing import PerShape, trace
 
@@ -46,9 +46,11 @@ class Curvature:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self._arguments = arguments
         self._rule = _Rule(
-            arguments.curvature_update_period,
-            arguments.inverse_update_period,
-            arguments.curvature_ema,
+            Settings(
+                curvature_period=arguments.curvature_update_period,
+                inverse_period=arguments.inverse_update_period,
+                decay=arguments.curvature_ema,
+            )
         )
         options = Options(
             mode=MODES[arguments.estimation_mode or "fisher_gradients"],
@@ -95,24 +97,22 @@ class Curvature:
         )
         due = RefreshDue(True) if damping is None else rule.due(state)
         size = self._arguments.batch_size_extractor(args[-1])
-        request = rule.request(state, batch, due)._replace(
-            measure=functools.partial(_measure, size)
-        )
+        request = rule.request(state, due)._replace(measure=functools.partial(_measure, size))
         if damping is None:
             request = request._replace(decay=1.0)
         gradient = {i: evaluation.gradient[i] for i in batch.params if evaluation.gradient}
         observed = observe_factors(batch, request, evaluation._replace(gradient=gradient))
         if damping is None:
             return {}, _stored(state._replace(sums=observed.sums)), observed.healthy
-        damping = damping.astype(layout.dtype)
-        dampings = Damping(damping, dict.fromkeys(layout.weights, damping))
+        dampings = dict.fromkeys(layout.weights, damping.astype(layout.dtype))
         direction, state = rule.update(state, observed, gradient, dampings, due)
         return direction, _stored(state), observed.healthy
 
     def _restored(self, stored: Stored, analysis: Analysis) -> PreconditionerState:
         fresh = jax.eval_shape(lambda: self._fresh(analysis))
-        given, wanted = ({k: a.shape for k, a in s.items()} for s in (stored, _stored(fresh)))
-        given.pop(DATA_SEEN, None)
+        wanted = {k: a.shape for k, a in _stored(fresh).items()}
+        stored = {k: embedded(a, wanted.get(k, ())) for k, a in stored.items() if k != DATA_SEEN}
+        given = {k: a.shape for k, a in stored.items()}
         if given != wanted:
             name = min(set(given.items()) ^ set(wanted.items()))[0]
             raise ValueError(

@@ -37,7 +37,7 @@ class Options:
     diagonal: paths.Paths = ()
     keep_zero_rows: bool = False
     max_factor_size: int = 4096
-    wide_factors: str | None = None  # "diagonal", unless a rule has another default
+    wide_factors: str | None = None  # chosen for each matrix, by its shape and its role
     axis_name: AxisName = None
     micro_batch_size: int | None = None
     unsplit: paths.Paths = ()

@@ -9,15 +9,13 @@ import numpy as np
 
 from kfac_tags._base import paths
 from kfac_tags._base.errors import here
-from kfac_tags._base.numerics import reciprocal
-from kfac_tags._base.paths import Keys
+from kfac_tags._base.paths import Arrays, Keys, below
+from kfac_tags.blocks.factors import embedded
 from kfac_tags.blocks.statistics import FORMAT
-from kfac_tags.optim.orthogonal.starts import FRESH
+from kfac_tags.optim.rules import RULES
 
 State = TypeVar("State")
-Arrays = dict[Keys, Any]  # the leaves of a state, by the keys of their paths
 _FORMAT = ("sums", "format")  # where the state of every rule holds its format
-_FORMAT_1_ADAM_DECAY = 0.95
 _KEY = re.compile(r"\['(.*?)'\]|\[(.*?)\]|\.(\w+)|(#\d+)")  # in the name of a leaf or a block
 
 
@@ -62,9 +60,10 @@ def adopt(old: Any, fresh: State) -> State:
             f"The two states at {here()} hold their optimizers in different wrappers, so it is not "
             "clear which goes on from which. Adopt the state of each transformation by itself."
         )
-    found = {keys: a for keys, a in stored.items() if not _is_below(keys, old_places)}
+    of_rules = {place + keys for place in old_places for keys in below(place, stored)}
+    found = {keys: a for keys, a in stored.items() if keys not in of_rules}
     for place, source in sources.items():
-        carried = _carried(_below(source, stored), _below(place, wanted))
+        carried = _carried(below(source, stored), below(place, wanted))
         found |= {place + keys: a for keys, a in carried.items()}
 
     def filled(path: Any, new: Any) -> Any:
@@ -107,14 +106,6 @@ def _rule_places(arrays: Arrays) -> list[Keys]:
     ]
 
 
-def _is_below(keys: Keys, places: list[Keys]) -> bool:
-    return any(keys[: len(place)] == place for place in places)
-
-
-def _below(place: Keys, arrays: Arrays) -> Arrays:
-    return {keys[len(place) :]: a for keys, a in arrays.items() if _is_below(keys, [place])}
-
-
 def _carried(old: Arrays, fresh: Arrays) -> Arrays:
     """The arrays of one rule's `old` state that go on in a `fresh` one."""
     if _rule(old) != _rule(fresh):
@@ -122,44 +113,14 @@ def _carried(old: Arrays, fresh: Arrays) -> Arrays:
             f"The state at {here()} is one of the {_rule(old)} rule, which the {_rule(fresh)} rule "
             "cannot go on from. Use the fresh state as it is."
         )
-    if _rule(old) == "orthogonal" and ("usual_norm",) not in old:
-        return _orthogonal_from_format_1(old)
-    fits = all(keys in old and np.shape(old[keys]) == np.shape(a) for keys, a in fresh.items())
-    if _rule(old) == "natural" and not fits:
-        # All of its sums are divided by one weight, which would not be that of a new block.
-        return {keys: a for keys, a in old.items() if keys[0] not in ("sums", "inverse")}
-    return old
-
-
-def _orthogonal_from_format_1(old: Arrays) -> Arrays:
-    """Format 1 held the moments of the gradient as it came, and no slow momentum.
-
-    Its parameters count as fresh and of the usual size, so the run goes on at the rate that it had.
-    """
-    first, second = (_below((name,), old) for name in ("first_moments", "second_moments"))
-    if not (steps := int(old["steps",])):
-        return old
-    # A momentum of noisy gradients has about half their norm.
-    norm = 2 * sum((a**2).sum() for a in first.values()) ** 0.5
-    scale, unbiased = reciprocal(jnp.asarray(norm)), 1 / (1 - _FORMAT_1_ADAM_DECAY**steps)
-    new = old | {("usual_norm",): norm}
-    for keys, moment in first.items():
-        new["first_moments", *keys] = scale * moment
-        slow = scale**2 * unbiased * second[keys] if keys in second else scale * moment
-        new["slow_moments", *keys] = slow
-        new["starts", *keys, "origin"] = np.int32(FRESH)
-    return new
+    factors = (keys for keys in old.keys() & fresh.keys() if "blocks" in keys[1:2])
+    old = old | {keys: embedded(old[keys], np.shape(fresh[keys])) for keys in factors}
+    return RULES[_rule(old)].carried(old, fresh)
 
 
 def _rule(arrays: Arrays) -> str:
     fields = {keys[0] for keys in arrays}
-    return (
-        "orthogonal"
-        if "first_moments" in fields
-        else "natural"
-        if "inverse" in fields
-        else "spring"
-    )
+    return next(name for name, rule in RULES.items() if rule.own_field in fields)
 
 
 def _like(old: Any, new: Any) -> Any:

@@ -46,7 +46,7 @@ class Request(NamedTuple):
     """What a rule wants added to its running `sums` at one `step`, if that is `due`."""
 
     sums: EstimatorState
-    decay: float
+    decay: Any
     key: Array  # raw key data
     step: Array
     due: Due
@@ -68,12 +68,12 @@ class Observation(NamedTuple):
     batch: SplitBatch  # through which a rule can read the layers' rows
     evaluation: Evaluation
     aux: chex.ArrayTree | None
-    sums: EstimatorState  # the request's, with this batch if that was due and it is healthy
+    sums: Any  # the request's, with this batch if that was due and it is healthy; or None
     healthy: Array  # whether all is finite
 
 
-def observe(objective: Objective, request: Request, with_suboptimality: bool) -> Observation:
-    """Evaluates `objective`, and measures the factors in the same forward pass."""
+def observe(objective: Objective, request: Request | None, with_suboptimality: bool) -> Observation:
+    """Evaluates `objective`, and measures any factors in the same forward pass."""
     batch = objective.batch
 
     def evaluate(forward: Forward) -> Totals[Evaluation, None]:
@@ -85,7 +85,7 @@ def observe(objective: Objective, request: Request, with_suboptimality: bool) ->
         )
         return Totals(Evaluation(grads, loss, suboptimality), None, aux)
 
-    if batch.kept is not None or request.subsample is not None:
+    if request is None or batch.kept is not None or request.subsample is not None:
         # Outside the branches, the gradient is compiled once.
         evaluation, _, aux = batch.with_effects().reduce(lambda forward, _: evaluate(forward))
         return observe_factors(batch, request, evaluation, aux)
@@ -109,10 +109,12 @@ def observe(objective: Objective, request: Request, with_suboptimality: bool) ->
 
 
 def observe_factors(
-    batch: SplitBatch, request: Request, evaluation: Evaluation, aux: Any = None
+    batch: SplitBatch, request: Request | None, evaluation: Evaluation, aux: Any = None
 ) -> Observation:
     """Measures the factors of a batch whose `evaluation` is known."""
     healthy = _is_healthy(evaluation)
+    if request is None:
+        return Observation(batch, evaluation, aux, None, healthy)
 
     def add() -> tuple[EstimatorState, Array]:
         read = request.subsample or batch

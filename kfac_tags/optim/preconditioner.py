@@ -16,25 +16,26 @@ from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.weights import check_signs
 from kfac_tags.optim import subtrees
-from kfac_tags.optim.observation import Evaluation, observe_factors
-from kfac_tags.optim.recipes import make_rule
+from kfac_tags.optim.rules import make_rule
 from kfac_tags.optim.rules.base import Rule
-from kfac_tags.optim.schedules import value_at
-from kfac_tags.optim.settings import Recipe
-from kfac_tags.optim.step import Damping, RuleState
+from kfac_tags.optim.settings import Settings
+from kfac_tags.optim.step import RuleState
 from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
 class Preconditioner:
-    """Compiles once for all values of the arrays in a `Recipe`.
+    """Compiles once for all values of the arrays in a `Settings`.
 
     Attributes:
         shapes: those of the states that `init` has made.
     """
 
-    def __init__(self, loss: LossFunction, fixed: Recipe, options: dict[str, Any]) -> None:
-        self._fixed, self._options, self._given = fixed, Options.of(options), options
+    def __init__(
+        self, loss: LossFunction, rule: str, fixed: Settings, options: dict[str, Any]
+    ) -> None:
+        self._options = Options.of(options)
+        self._rule = lambda arrays: make_rule(rule, fixed._replace(**arrays), options)
         self._loss = PackedLoss(loss, self._options.axis_name)
         self._analysers: dict[frozenset[int], Analyser] = {}
         self._tree: Any = None  # of the parameters at `init`
@@ -69,7 +70,7 @@ class Preconditioner:
     ) -> RuleState:
         """The state before the first update of `params`, which are a part of the `whole` model."""
         whole, batch, numbers = self._pack(params, whole, batch)
-        rule = make_rule(self._fixed._replace(**arrays), self._given)
+        rule = self._rule(arrays)
         analyser = self._analyser(rule, frozenset(i for i in numbers if i is not None), whole)
         analysis = analyser.for_batch(whole, batch)
         if rule.needs_curvature:
@@ -119,23 +120,16 @@ class Preconditioner:
         batch: Any,
         arrays: dict[str, Any],
     ) -> Any:
-        recipe = self._fixed._replace(**arrays)
-        rule = make_rule(recipe, self._given)
+        rule = self._rule(arrays)
         split = SplitBatch(self._analyser(rule, chosen, params), params, batch)
-        layout, trained = split.analysis.layout, {i: grads[i] for i in split.params}
+        trained = {i: grads[i] for i in split.params}
         rule.check(state, split.analysis)
         devices.check_shared("The gradient", trained, split.devices.axes)
-        ridge = 0.0 if recipe.damping is None else recipe.damping  # A rule then holds its own.
-        value, due = value_at(ridge, state.steps, layout.dtype), rule.due(state)
-        dampings = Damping(value, dict.fromkeys(layout.weights, value))
-
-        observed = observe_factors(split, rule.request(state, split, due), Evaluation(trained))
-        steps, gradient = state.steps, split.like_parameters(trained)
-        scaled, state = rule.update(state, observed, gradient, dampings, due)
+        scaled, new = rule.precondition(state, split, split.like_parameters(trained))
 
         def update(i: int, grad: Array) -> Array:
             if i not in scaled:
                 return jnp.zeros_like(grad)
-            return jnp.where(state.steps > steps, scaled[i], jnp.nan).astype(grad.dtype)
+            return jnp.where(new.steps > state.steps, scaled[i], jnp.nan).astype(grad.dtype)
 
-        return {i: update(i, a) for i, a in grads.items()}, state, None
+        return {i: update(i, a) for i, a in grads.items()}, new, None

@@ -17,8 +17,9 @@ _SETTLE = 8  # steps before a default period first doubles
 _OPEN_RUN, _MOST_POINTS = 100_000, 2000  # the steps and the points that `peaks` searches
 
 
-def value_at(setting: Setting, count: Array, dtype: Any) -> Array:
-    """The value of `setting` after `count` steps."""
+def value_at(setting: Setting | None, count: Array, dtype: Any) -> Array:
+    """The value of `setting` after `count` steps. Any default must have been filled in."""
+    assert setting is not None
     return jnp.asarray(setting(count) if callable(setting) else setting, dtype)
 
 
@@ -38,6 +39,11 @@ def check_setting(name: str, setting: Setting | None, below: float = math.inf) -
         wanted = "a number of at least 0" + (f" and below {below}" if below < math.inf else "")
         first = setting(jnp.zeros((), jnp.int32)) if callable(setting) else setting
         check_number(name, first, lambda x: 0 <= x < below, f"{wanted}, or a schedule of them")
+
+
+def is_zero(setting: Setting | None) -> bool:
+    """Whether `setting` is known to be 0 at every step."""
+    return isinstance(setting, int | float) and setting == 0
 
 
 def is_due(count: Array, period: int | None, longest: int) -> Due:

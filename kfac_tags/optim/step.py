@@ -33,7 +33,7 @@ class OptimizerState(NamedTuple):
 
     preconditioner: Any  # the rule's own state
     tuning: TuningState
-    last_step: dict[str, Array]  # empty if the rule holds the momentum
+    last_step: dict[str, Array]  # empty if the rule holds the momentum, or there is none
     gradient: dict[str, Array]  # its average; empty unless step size and momentum are both tuned
 
 
@@ -50,13 +50,6 @@ class Stats(NamedTuple):
 
 
 Outcome = tuple[Leaves, OptimizerState, Stats]  # the trained leaves come first
-
-
-class Damping(NamedTuple):
-    """The damping of a step."""
-
-    value: Array
-    of_blocks: dict[str, Array]  # with the curvature of weight decay and of untagged terms
 
 
 class Move(NamedTuple):

@@ -11,10 +11,10 @@ from kfac_tags._base.errors import check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.estimation.options import LossFunction
 from kfac_tags.optim.preconditioner import Preconditioner
-from kfac_tags.optim.recipes import make_rule
+from kfac_tags.optim.rules import make_rule
 from kfac_tags.optim.rules.base import LAYERS_DECAY
-from kfac_tags.optim.schedules import Setting, check_setting
-from kfac_tags.optim.settings import Recipe
+from kfac_tags.optim.schedules import Setting
+from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.subtrees import has_masked, on_real_parts
 
 # `inject_hyperparams` makes the transformation anew for each update. It finds here what the one
@@ -93,14 +93,19 @@ def scale_by_kfac(
         [1.  0.1]
     """
     options |= options.pop("options", {})  # as `inject_hyperparams` passes them
-    chosen = None if decay is _RULES_OWN else decay
-    recipe = Recipe(rule, damping, momentum, curvature_period, inverse_period, chosen, factors)
-    make_rule(recipe, options)
-    check_setting("damping", damping)
-    check_setting("momentum", momentum, below=1)
+    settings = Settings(
+        momentum=momentum,
+        damping=damping,
+        curvature_period=curvature_period,
+        inverse_period=inverse_period,
+        decay=None if decay is _RULES_OWN else decay,
+        factors=factors,
+        takes_steps=False,
+    )
+    make_rule(rule, settings.checked(), options)
     check_key(key)
-    fixed, arrays = recipe.split()
-    own, identity = Preconditioner(loss, fixed, options), (loss, fixed, options)
+    fixed, arrays = settings.split()
+    own, identity = Preconditioner(loss, rule, fixed, options), (loss, rule, fixed, options)
 
     def current() -> Preconditioner:
         alike = (known for of, known in _INJECTED if of == identity)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.roles import roles_of
 from kfac_tags.report.costs import Costs, count_step_costs
 from kfac_tags.report.table import Entry, Report, format_flops
 
@@ -44,7 +44,7 @@ class OptimizerReport(Report):
     def entries(self) -> tuple[Entry, ...]:
         """The rows of the table, one for each leaf."""
         held = self._holdings
-        roles = assign_roles(self._analysis.match, self._analysis.layout).of_leaves
+        roles = roles_of(self._analysis).of_leaves
 
         def completed(leaf: int, entry: Entry) -> Entry:
             if leaf not in roles:

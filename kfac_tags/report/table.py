@@ -18,7 +18,7 @@ from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.graph_matcher.layers.matrices import Matrix
 from kfac_tags.optim.orthogonal import starts
-from kfac_tags.optim.orthogonal.roles import assign_roles
+from kfac_tags.optim.orthogonal.roles import roles_of
 from kfac_tags.report.calls import bind
 from kfac_tags.report.costs import Costs, count_costs
 from kfac_tags.report.drawing import draw
@@ -167,7 +167,7 @@ class Report:
     def pretrained(self) -> tuple[str, ...] | None:
         """The paths that the orthogonal rule finds trained already. None if it has no values."""
         analysis = self._analysis
-        roles = assign_roles(analysis.match, analysis.layout)
+        roles = roles_of(analysis)
         if (found := starts.on_host(roles, self._values)) is None:
             return None
         return tuple(analysis.names[i] for i in sorted(starts.pretrained(found)))

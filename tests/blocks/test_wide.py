@@ -85,7 +85,7 @@ def test_natural_rule():
     assert_close(joined(found), np.linalg.inv(left) @ joined(params) @ np.linalg.inv(right))
 
 
-def test_the_orthogonal_rule_cuts_by_default_and_the_natural_one_keeps_its_diagonals():
+def test_the_orthogonal_rule_takes_the_root_of_each_block():
     params, x = draw(u=(7, 5), v=(5, 1)), normal(20, 7)
     deep = lambda p, x: ((jnp.tanh(x @ p["u"]) @ p["v"] - 1) ** 2).mean()
     opt = kt.Optimizer(deep, total_steps=9, factors="layers", max_factor_size=3)
@@ -93,8 +93,19 @@ def test_the_orthogonal_rule_cuts_by_default_and_the_natural_one_keeps_its_diago
     a = cut(np.asarray(x.T @ x), 3)
     expected = scipy.linalg.fractional_matrix_power(a / np.diag(a).mean() + 0.02 * np.eye(7), -0.25)
     assert_close(Factor.of(root[0]).from_left(np.eye(7)[None])[0], expected)
-    old = kt.Optimizer(deep, max_factor_size=3).init(params, x, key=KEY)
-    assert old.preconditioner.inverse.blocks["params['u']"][0].shape == (1, 7)
+
+
+def test_by_default_all_but_output_layers_and_long_sides_are_cut():
+    def deep(p, x):
+        return ((jnp.tanh(jnp.tanh(x @ p["long"]) @ p["middle"]) @ p["head"] - 1) ** 2).mean()
+
+    params, x = draw(long=(1100, 6), middle=(6, 5), head=(5, 4)), normal(2, 1100)
+    found = {e.path: e.factors for e in kt.explain(deep, params, x, max_factor_size=3).entries}
+    assert found == {
+        "['long']": "diag(1100) * blocks(6, 3)",
+        "['middle']": "blocks(6, 3) * blocks(5, 3)",
+        "['head']": "diag(5) * diag(4)",
+    }
 
 
 def test_a_tied_embedding_keeps_the_diagonal_of_its_vocabulary():

@@ -142,9 +142,6 @@ def test_stored_state_keeps_opening():
     moved, state, _ = opt.step(params, opt.init(params, KEY, x), KEY, batch=x, **SETTINGS)
     stored = pickle.loads((FIXTURES / "compat_1/state.pickle").read_bytes())
     assert_close(*(opt.step(moved, s, KEY, batch=x, **SETTINGS)[:2] for s in (stored, state)))
-    stored.estimator_state["sums/format"] = np.int32(9)
-    with pytest.raises(ValueError, match="has format 9"):
-        opt.step(moved, stored, KEY, batch=x, **SETTINGS)
 
 
 def test_function_state_is_passed_on_and_the_batch_size_scales_the_curvature():

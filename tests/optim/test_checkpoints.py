@@ -22,6 +22,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import kfac_tags as kt
 from examples import race
 from examples.checkpoints import Checkpoints
+from kfac_tags.blocks.factors import Factor
 from tests import checkpointed, released
 from tests.checkpointed import advance, restore, save, start
 from tests.reference import assert_close, draw, normal
@@ -102,6 +103,35 @@ def test_format_1_state_of_the_orthogonal_rule_is_migrated_whole(name, factors):
     assert lengths[0] == pytest.approx(lengths[1], rel=0.25)
 
 
+def test_a_format_1_run_with_diagonals_and_no_momentum_is_migrated_whole():
+    """Its `last_step` is no longer kept, and its wide factors are now cut into blocks."""
+    settings, folder = released.RUNS["natural_diagonals"], FORMAT_1.with_name("format_1_diagonals")
+    params, stored = restore(folder / "run", None)
+    opt = kt.Optimizer(released.loss, **settings, wide_factors="diagonal")
+    state = kt.adopt(stored, released.start(opt)[1])
+    before, after = (ravel_pytree(p)[0] for p in (params, released.advance(opt, params, state)[0]))
+    expected = np.array(json.loads((folder / "results.json").read_text())["natural_diagonals"])
+    assert_close(after - before, expected - before, 3e-3)
+    assert not state.last_step
+
+    cut = kt.adopt(stored, released.start(kt.Optimizer(released.loss, **settings))[1])
+    old, new = (s.preconditioner for s in (state, cut))
+    assert new.sums.blocks["params['w']"][0].inputs.shape == (1, 5, 3)
+    for a, b in zip(*(jax.tree.leaves((s.sums.blocks, s.inverse.blocks)) for s in (old, new))):
+        if a.shape != b.shape:
+            eye = np.tile(np.eye(a.shape[1], dtype="f"), (len(a), 1, 1))
+            a, b = eye * a[:, None], Factor.of(b).from_left(eye)
+        assert_close(b, a, 0)
+
+
+def test_a_later_format_is_refused():
+    state = start()[1]
+    sums = state.preconditioner.sums._replace(format=np.int32(99))
+    later = state._replace(preconditioner=state.preconditioner._replace(sums=sums))
+    with pytest.raises(ValueError, match=r"test_checkpoints\.py:\d+.*later version.*format 99"):
+        kt.adopt(later, state)
+
+
 def test_format_2_resumes_as_it_did_when_it_was_released():
     opt = kt.Optimizer(released.loss, **released.RUNS["orthogonal"])
     params, state = restore(FORMAT_2 / "orthogonal", released.start(opt))
@@ -145,6 +175,15 @@ def test_an_examples_folder_belongs_to_one_run(tmp_path):
         Checkpoints(tmp_path, charges=[3.0])
     with pytest.raises(SystemExit, match="is a URL"):
         Checkpoints(pathlib.Path("gs://bucket/run"))
+
+
+def test_an_examples_folder_opens_with_a_field_that_is_no_longer_kept(tmp_path):
+    opt = kt.Optimizer(released.loss, **released.RUNS["natural_diagonals"])
+    params, fresh = released.start(opt)
+    moved, tuning = jax.tree.map(lambda a: a + 1, (params, fresh.tuning))
+    wanted = moved, fresh._replace(tuning=tuning)
+    Checkpoints(tmp_path).save(1, (wanted[0], wanted[1]._replace(last_step=params)), {})
+    assert_close(Checkpoints(tmp_path).restore((params, fresh))[0], wanted, 0)
 
 
 def test_race_resumes_with_the_same_batches_and_schedule(tmp_path, monkeypatch):

@@ -87,11 +87,6 @@ class Analysis:
             var in self.match.facts.trained for t in self.tags for var in loss_inputs([t])[1:]
         )
 
-    @property
-    def differentiates_scalar(self) -> bool:
-        """Whether `graph` ends in the returned scalar, and so has the gradient's backward pass."""
-        return bool(self.graph.outputs) and not self.program.from_rule
-
     @functools.cached_property
     def cuts(self) -> set[Var]:
         """The values through which the tagged losses reach the returned scalar."""
@@ -246,8 +241,8 @@ def match_layers(
     reduce = options.sharing == "reduce"
     batch_axes = BatchAxes(graph, match, derived, tags, trained, lambda: program.examples, reduce)
     tree = jax.tree.structure(params)
-    wide = options.max_factor_size, options.wide_factors == "blocks"
-    layout = make_layout(tree, program.names, leaves, program.trained, match.matrices, *wide)
+    wide = options.max_factor_size, options.wide_factors
+    layout = make_layout(tree, program.names, leaves, program.trained, match, *wide)
     return Analysis(loss, options, program, graph, tags, trained, match, batch_axes, layout)
 
 

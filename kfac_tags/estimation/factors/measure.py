@@ -77,18 +77,6 @@ def _of_gradient(meter: "_Meter") -> _Backward:
     return _Backward(outputs, found.reached, diagonals)
 
 
-def measure_gradient(forward: Forward, layout: Layout) -> Measurement:
-    """The moments of the blocks of `layout`, with output factors from the gradient's backward pass.
-
-    For the mean of independent examples' losses, that is the empirical mode at no extra pass.
-    """
-    meter = _Meter(forward, layout)
-    found = meter.backward(forward.value_and_grad()[2], forward.cotangents)
-    # The cotangents hold each loss value's weight, where a probe holds its root.
-    values = sum(a.size for a in forward.signed_weights)
-    return meter.finish(found._replace(outputs=[values * a for a in found.outputs]), ())
-
-
 class _Meter:
     """Builds the output factors from each backward pass, and the input factors after the last."""
 

@@ -119,6 +119,11 @@ class Forward:
             **options,
         )
 
+    @property
+    def has_targets(self) -> bool:
+        """Whether each loss can be evaluated, and so gives each example's gradient."""
+        return all(f.targets is not None or not f.family.needs_targets for f in self.losses)
+
     def input_of(self, use: Use) -> Array:
         """The input of a layer that has one."""
         assert use.x is not None

@@ -72,7 +72,7 @@ def _small_step(forward: Forward, direction: Leaves) -> Array:
 
 def suboptimality(forward: Forward, loss: Array) -> Array:
     """How far the tagged losses could still fall. Without targets, the loss's size stands in."""
-    if any(f.targets is None and f.family.needs_targets for f in forward.losses):
+    if not forward.has_targets:
         return jnp.abs(loss)
     terms = (
         jnp.where(f.weight == 0, 0, f.weight * f.family.suboptimality(f.inputs, f.targets)).sum()

@@ -41,7 +41,7 @@ def search(
     valley. A correction that is longer than the direction cannot be trusted, and is left out.
     """
     batch, (gradient, loss, _) = context.objective.batch, context.observed.evaluation
-    given, momentum = context.value("rate"), context.value("momentum")
+    given, momentum = context.value("learning_rate"), context.value("momentum")
     assert loss is not None and momentum is not None
     first = jnp.ones_like(damping) if given is None else given
     size, slope = dot(direction, direction), dot(gradient, direction)

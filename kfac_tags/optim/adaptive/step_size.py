@@ -18,7 +18,7 @@ from kfac_tags.optim.adaptive.tuning import Quadratic, TuningState
 from kfac_tags.optim.observation import Objective
 from kfac_tags.optim.schedules import Due, when
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step import Damping, Move, StepContext
+from kfac_tags.optim.step import Move, StepContext
 
 
 class TuningDue(NamedTuple):
@@ -38,8 +38,11 @@ def due(settings: Settings, tuned: TuningState, count: Array) -> TuningDue:
 
 def choose_damping(
     context: StepContext, tuned: TuningState, last: Leaves
-) -> tuple[Damping, TuningState]:
-    """Takes in the new batch, and keeps a self-tuned damping in range of the curvature."""
+) -> tuple[Array, dict[str, Array], TuningState]:
+    """Takes in the new batch, and keeps a self-tuned damping in range of the curvature.
+
+    The second result adds the curvature of weight decay and of untagged terms, for each block.
+    """
     objective, (gradient, _, suboptimality) = context.objective, context.observed.evaluation
     analysis = objective.batch.analysis
     if suboptimality is not None:
@@ -56,7 +59,7 @@ def choose_damping(
         value = jnp.where(tuned.damping > 0, tuned.damping, 1)
         ridge = value + tuned.untagged
     decays, weights = objective.weight_decay, analysis.layout.weights
-    return Damping(value, {name: ridge + decays.get(i, 0) for name, i in weights.items()}), tuned
+    return value, {name: ridge + decays.get(i, 0) for name, i in weights.items()}, tuned
 
 
 def _weakest_output(analysis: Analysis, curvature: statistics.Curvature) -> Array:
@@ -98,7 +101,7 @@ def choose_move(
     last: Leaves,
 ) -> tuple[Move, TuningState]:
     """The step along `direction`, which is `Δ = -P⁻¹g` of `size` `ΔᵀPΔ`, and the `last` step."""
-    rate, momentum = context.value("rate"), context.value("momentum")
+    rate, momentum = context.value("learning_rate"), context.value("momentum")
     if not context.settings.tunes:
         assert rate is not None and momentum is not None
         return context.move(direction, last, size, rate, momentum)[0], tuned
@@ -144,7 +147,7 @@ def _best_multiples(
     context: StepContext, tuned: TuningState, approximation: Quadratic, size: Array
 ) -> tuple[Array, Array]:
     """The step size and the momentum that minimise `approximation` within the trust region."""
-    rate, momentum = context.value("rate"), context.value("momentum")
+    rate, momentum = context.value("learning_rate"), context.value("momentum")
     step = tuning.minimise(tuned, approximation, rate, momentum)
     if rate is not None and context.settings.damping is not None:
         return step[0], step[1]

@@ -13,7 +13,7 @@ from kfac_tags._base import complex_leaves, paths
 from kfac_tags._base.errors import FallbackWarning, describe, warn
 from kfac_tags._base.meshes import shape_of
 from kfac_tags.estimation.options import Options
-from kfac_tags.optim.orthogonal.roles import Roles, assign_roles
+from kfac_tags.optim.orthogonal.roles import Roles, roles_of
 from kfac_tags.optim.rules.base import Rule
 from kfac_tags.tags.losses import squared_error
 from kfac_tags.tracer.calls.arguments import PackedLoss
@@ -101,7 +101,7 @@ class Model:
             frozen = paths.others(trained, self.params)
             options = dataclasses.replace(self._options, frozen=frozen, has_aux=False)
             analysis = self._rule.analyser(self._loss, options)(self.params, self._batch)
-            roles = assign_roles(analysis.match, analysis.layout)
+            roles = roles_of(analysis)
             if self._loss.is_model:
                 self._report_unused(roles)
             self.findings.roles[trained] = roles

@@ -8,11 +8,13 @@ import collections
 import dataclasses
 import math
 import types
+import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from kfac_tags.blocks.factors import Diagonal
-from kfac_tags.blocks.layout import Block, Layout
+from kfac_tags.blocks.layout import Block, Layout, is_long_side
+from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.graph_matcher.layers.gains import bias_gain, is_batch_normalised, weight_gain
 from kfac_tags.graph_matcher.layers.heads import find_heads
 from kfac_tags.graph_matcher.layers.matching import Match
@@ -21,7 +23,6 @@ from kfac_tags.graph_matcher.params.sources import Source
 
 VECTOR_SIZE = 0.3  # of the step of a scale or a shift
 LONGEST_ASPECT = 4  # a hidden block's fan-in counts as at least its outputs divided by this
-THIN_ASPECT, THIN_WIDTH = 16, 1024  # beyond both, the long side of a block keeps its diagonal
 
 
 class Role(NamedTuple):
@@ -58,7 +59,17 @@ class Roles(NamedTuple):
         return dataclasses.replace(self.layout, diagonals=())
 
 
-def assign_roles(match: Match, layout: Layout) -> Roles:
+_KNOWN = weakref.WeakKeyDictionary[Analysis, Roles]()
+
+
+def roles_of(analysis: Analysis) -> Roles:
+    """The roles of the parameters. The rule, its steps and its report all read the same ones."""
+    if analysis not in _KNOWN:
+        _KNOWN[analysis] = _assign_roles(analysis.match, analysis.layout)
+    return _KNOWN[analysis]
+
+
+def _assign_roles(match: Match, layout: Layout) -> Roles:
     """Every block is hidden, but for embeddings and output layers.
 
     Their rows or columns are seen at very different rates, which orthogonalising would even out.
@@ -119,9 +130,8 @@ def _roles_in(matrix: Matrix, name: str, size: float, match: Match) -> dict[int,
 
 def _lightened(block: Block) -> Block:
     """The root of an adapter's long side would cost more than the steps that it serves."""
-    sizes = block.source.shape[1:]
-    widest = max(THIN_WIDTH + 1, THIN_ASPECT * min(sizes))
-    left, right = (Diagonal if n > widest else form for n, form in zip(sizes, block.forms))
+    sides = zip(block.source.shape[1:], block.forms)
+    left, right = (Diagonal if is_long_side(n, block.source.shape) else form for n, form in sides)
     return dataclasses.replace(block, forms=(left, right))
 
 

@@ -23,8 +23,8 @@ from kfac_tags.optim.orthogonal.pace import Pace
 from kfac_tags.optim.orthogonal.roles import Roles
 from kfac_tags.optim.orthogonal.update import MOMENTS, OrthogonalState, OrthogonalUpdate
 from kfac_tags.optim.rules.orthogonal import Orthogonal
-from kfac_tags.optim.schedules import Setting, check_setting
-from kfac_tags.optim.settings import Recipe
+from kfac_tags.optim.schedules import Setting
+from kfac_tags.optim.settings import Settings
 
 _OPTIONS = (
     "has_aux",
@@ -105,15 +105,21 @@ def orthogonal(
             f"signature, it takes {', '.join(_OPTIONS)}. Bind the function's own keywords with "
             "`functools.partial`."
         )
-    pace = Pace(total_steps, learning_rate, weight_decay, decoupled_decay)
-    pace.check()
-    check_setting("momentum", momentum, below=1)
-    check_setting("damping", damping)
-    periods = curvature_period, inverse_period
-    recipe = Recipe("orthogonal", damping, momentum, *periods, decay, "gradient", total_steps)
+    settings = Settings(
+        total_steps=total_steps,
+        learning_rate=learning_rate,
+        momentum=momentum,
+        damping=damping,
+        weight_decay=weight_decay,
+        decoupled_decay=decoupled_decay,
+        curvature_period=curvature_period,
+        inverse_period=inverse_period,
+        decay=decay,
+    ).checked()
     controls, chosen = Controls(no_decay, rate_multipliers, pretrained), Options.of(options)
-    model = Model(function, params, args, Orthogonal.of(recipe, {}), chosen)
-    made = _Transformation(model, (recipe, pace, controls.groups(model.params)), chosen.axis_name)
+    rule = Orthogonal.of(settings, {})
+    model = Model(function, params, args, rule, chosen)
+    made = _Transformation(model, rule.settings, controls.groups(model.params), chosen.axis_name)
     return optax.GradientTransformation(*subtrees.on_real_parts(made.init, made.update))
 
 
@@ -125,9 +131,10 @@ class _Transformation:
     """
 
     def __init__(
-        self, model: Model, settings: tuple[Recipe, Pace, Groups], axis_name: devices.AxisName
+        self, model: Model, settings: Settings, groups: Groups, axis_name: devices.AxisName
     ) -> None:
-        self._model, self._settings, self._axis_name = model, settings, axis_name
+        self._model, self._settings, self._groups = model, settings, groups
+        self._axis_name = axis_name
 
     def _trained(self, params: Any) -> tuple[list[int | None], frozenset[int]]:
         """The number of each leaf of `params`, and the numbers of those that are trained."""
@@ -158,7 +165,9 @@ class _Transformation:
         roles, (leaves, tree) = self._model.roles(trained), jax.tree.flatten(params)
         own, names = dict(zip(numbers, leaves)), roles.layout.names
         dtypes = [own[i].dtype for i in trained]
-        make = functools.partial(_updater(self._settings[0], roles).init, jax.random.key(0), dtypes)
+        make = functools.partial(
+            OrthogonalUpdate(roles, self._settings).init, jax.random.key(0), dtypes
+        )
         state = made_beside([own.get(i, 0) for i in range(len(names))], roles.layout, make)
         states[trained] = jax.tree.map(lambda _: 0, state)
 
@@ -198,15 +207,15 @@ class _Transformation:
 
     def _compiled(self, trained: frozenset[int], roles: Roles) -> Callable[..., Any]:
         """`_update`, compiled once for all values of the settings that are arrays."""
-        leaves, tree = jax.tree.flatten(self._settings)
+        leaves, tree = jax.tree.flatten((self._settings, self._groups))
         arrays = {i: a for i, a in enumerate(leaves) if hasattr(a, "shape")}
         fixed = tuple(None if i in arrays else a for i, a in enumerate(leaves))
         known, axis_name = self._model.findings.compiled, self._axis_name
 
         def update(arrays: dict[int, Array], *operands: Any) -> Any:
             given = (arrays.get(*leaf) for leaf in enumerate(fixed))
-            recipe, pace, groups = jax.tree.unflatten(tree, given)
-            bound = functools.partial(_update, roles, recipe, pace, groups, axis_name)
+            pace = Pace(roles, *jax.tree.unflatten(tree, given))
+            bound = functools.partial(_update, pace, axis_name)
             return meshes.automatic(bound, 2)(*operands)[:2]
 
         return functools.partial(known.setdefault((trained, tree, fixed), jax.jit(update)), arrays)
@@ -217,21 +226,11 @@ def _moments(state: OrthogonalState) -> list[str]:
     return [name for name in MOMENTS if jax.tree.leaves(getattr(state, name))]
 
 
-def _updater(recipe: Recipe, roles: Roles) -> OrthogonalUpdate:
-    return Orthogonal.of(recipe, {}).updater(roles)
-
-
 def _update(
-    roles: Roles,
-    recipe: Recipe,
-    pace: Pace,
-    groups: Groups,
-    axis_name: devices.AxisName,
-    params: Leaves,
-    state: OrthogonalState,
-    grads: Leaves,
+    pace: Pace, axis_name: devices.AxisName, params: Leaves, state: OrthogonalState, grads: Leaves
 ) -> tuple[Leaves, OrthogonalState, None]:
-    updater, sharing = _updater(recipe, roles), devices.Devices.of(axis_name, params, ())
+    updater = OrthogonalUpdate(pace.roles, pace.settings)
+    sharing = devices.Devices.of(axis_name, params, ())
     fresh = functools.partial(updater.init, jax.random.key(0), [a.dtype for a in params.values()])
     statistics.check_shapes(state, jax.eval_shape(fresh))
     devices.check_shared("The gradient", grads, sharing.axes)
@@ -240,6 +239,6 @@ def _update(
         return leaves if sharing.mesh is None else propagation.sharded_like(leaves, params)
 
     direction, new = updater.update(placed(grads), state, params, sharing)
-    steps, new = pace.steps(roles, groups, placed(direction), params, state, new)
+    steps, new = pace.steps(placed(direction), params, state, new)
     steps = {i: jnp.where(new.steps > state.steps, a, jnp.nan) for i, a in steps.items()}
     return {i: a.astype(grads[i].dtype) for i, a in steps.items()}, new, None

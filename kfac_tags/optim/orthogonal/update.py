@@ -15,7 +15,7 @@ the gradient in that of its usual norm. docs/tuning.md gives the reasons for the
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,8 @@ from kfac_tags.optim.orthogonal import clipping, defaults, rounding, starts, whi
 from kfac_tags.optim.orthogonal.roles import Roles
 from kfac_tags.optim.orthogonal.starts import Start
 from kfac_tags.optim.orthogonal.whitening import Pairs
-from kfac_tags.optim.schedules import Due, Setting, is_due, when
+from kfac_tags.optim.schedules import Due, is_due, when
+from kfac_tags.optim.settings import Settings
 
 ADAM_EPSILON = 1e-12  # beside a gradient whose norm is about 1
 ROOT_PERIOD = 32
@@ -70,12 +71,7 @@ class OrthogonalUpdate:
     """Turns gradients into directions, which keep their sign, for a rate of 1."""
 
     roles: Roles
-    momenta: Callable[[Array], defaults.Momenta]  # of the step count
-    whitened_share: Any  # `w`
-    damping: Setting
-    decay: float
-    curvature_period: int
-    inverse_period: int | None
+    settings: Settings  # with the rule's defaults
 
     def init(self, key: Array, dtypes: Sequence[Any]) -> OrthogonalState:
         """The state before the first step.
@@ -128,8 +124,9 @@ class OrthogonalUpdate:
         gradient = {i: jnp.where(healthy, a, 0) for i, a in gradient.items()}
 
         sums, roots = self._whitening(gradient, state, devices, sums, healthy)
+        momenta = defaults.momenta(self.settings.total_steps, self.settings.momentum, count)
         beta, slow_decay, share, adam_first, adam_second = (
-            jnp.asarray(a, layout.dtype) for a in self.momenta(count)
+            jnp.asarray(a, layout.dtype) for a in momenta
         )
 
         def averaged(old: Array, new: Array, decay: Any) -> Array:
@@ -183,18 +180,21 @@ class OrthogonalUpdate:
         healthy: Array,
     ) -> tuple[EstimatorState, Pairs]:
         """The running sums and their roots, each renewed if that is due."""
+        settings = self.settings
 
         def with_gradient() -> EstimatorState:
             new = whitening.gradient_sums(self.roles.layout, gradient, devices)
-            return statistics.accumulate(state.sums, new, self.decay, healthy)
+            return statistics.accumulate(state.sums, new, settings.decay, healthy)
 
         with jax.named_scope("factors"):
             if sums is None:
-                due = is_due(state.steps, self.curvature_period, 1)
+                due = is_due(state.steps, settings.curvature_period, 1)
                 sums = when(due, with_gradient, lambda: state.sums)
         with jax.named_scope("roots"):
-            renew = functools.partial(whitening.roots, sums, state.roots, self.damping, state.steps)
-            due = healthy & roots_due(state.steps, self.inverse_period)
+            renew = functools.partial(
+                whitening.roots, sums, state.roots, settings.damping, state.steps
+            )
+            due = healthy & roots_due(state.steps, settings.inverse_period)
             return sums, when(due, lambda: renew(devices), lambda: state.roots)
 
     def _orthogonalised(
@@ -213,15 +213,12 @@ class OrthogonalUpdate:
             is_active = nonzero.any(1, keepdims=True) & nonzero.any(2, keepdims=True)
             return jnp.where(is_active, self.roles.block_sizes[block] * step, 0)
 
-        steps = polar.evaluate(_unit_steps(self.whitened_share, devices), operands)
+        def of_blocks(msign: polar.Sign, operands: Sequence[Operands]) -> list[Array]:
+            share = defaults.whitened_share(self.settings.total_steps)
+            return map_stacked(functools.partial(_unit_step, msign, share), operands, devices)
+
+        steps = polar.evaluate(of_blocks, operands)
         return dict(zip(blocks, map(sized, blocks, steps)))
-
-
-def _unit_steps(whitened_share: Any, devices: Devices) -> polar.Formula:
-    def of_blocks(msign: polar.Sign, blocks: Sequence[Operands]) -> list[Array]:
-        return map_stacked(functools.partial(_unit_step, msign, whitened_share), blocks, devices)
-
-    return of_blocks
 
 
 def _unit_step(msign: polar.Sign, share: Any, momentum: Array, left: Array, right: Array) -> Array:

@@ -71,7 +71,7 @@ def _grams(forms: Sequence[Form], stack: Array) -> tuple[Array, Array]:
 
 
 def roots(
-    sums: EstimatorState, last: Pairs, damping: Setting, count: Array, devices: Devices
+    sums: EstimatorState, last: Pairs, damping: Setting | None, count: Array, devices: Devices
 ) -> Pairs:
     """`L` and `R` of each block at step `count`. One that is not finite stays as it was `last`."""
     arrays, tree = jax.tree.flatten(statistics.unscaled(sums))

@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 from jax import Array
 
-from kfac_tags._base.errors import check_count, check_number, here
+from kfac_tags._base.errors import here
+from kfac_tags._base.paths import Arrays
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation.analyser import Analyser
@@ -16,10 +17,9 @@ from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.observation import Observation, Request
-from kfac_tags.optim.schedules import Due, peaks, value_at
-from kfac_tags.optim.settings import Recipe, Settings
-from kfac_tags.optim.step import Damping, OptimizerState, Outcome, RuleState
+from kfac_tags.optim.schedules import peaks, value_at
+from kfac_tags.optim.settings import Settings
+from kfac_tags.optim.step import OptimizerState, Outcome, RuleState
 
 LAYERS_DECAY = 0.8  # of factors that are measured on the layers
 State = TypeVar("State", bound=RuleState)
@@ -27,42 +27,43 @@ State = TypeVar("State", bound=RuleState)
 Rates = tuple[dict[int, float], frozenset[int] | None]
 
 
-class RefreshDue(NamedTuple):
-    """Whether a step updates the factors, and whether it inverts them again."""
-
-    factors: Due = False
-    inverses: Due = False
-
-
 @dataclasses.dataclass(frozen=True)
 class Rule(abc.ABC, Generic[State]):
-    """Turns gradients into directions by `due`, `request` and `update`, and those into a `step`.
+    """Turns gradients into directions for `scale_by_kfac`, and into steps for `Optimizer`.
 
-    After an observation that is not healthy, a rule leaves its state as it was.
+    After a batch on which something is not finite, a rule leaves its state as it was.
     """
 
+    own_field: ClassVar[str]  # the field that only this rule's state has
     needs_curvature: ClassVar[bool] = True  # whether a loss without any is worth a warning
     finds_pretrained: ClassVar[bool] = False  # whether it takes `pretrained`
     without_factors: ClassVar[str] = "none"  # how reports name the step of a leaf that has none
 
-    curvature_period: int | None
-    inverse_period: int | None
-    decay: float
-
-    def __post_init__(self) -> None:
-        for name in ("curvature_period", "inverse_period"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        check_number("decay", self.decay, lambda d: 0 <= d <= 1, "a number from 0 to 1")
+    settings: Settings
 
     @classmethod
     @abc.abstractmethod
-    def of(cls, recipe: Recipe, options: Mapping[str, Any]) -> Self:
-        """The rule for the user's arguments. Raises if one of them does not apply to it."""
+    def of(cls, settings: Settings, options: Mapping[str, Any]) -> Self:
+        """The rule with its defaults. Raises if an argument does not apply to it."""
 
     @abc.abstractmethod
-    def complete(self, given: Settings) -> Settings:
-        """`given`, with the rule's defaults. Raises if a setting does not apply to it."""
+    def init(self, analysis: Analysis, key: Array) -> State:
+        """The state before the first step."""
+
+    @abc.abstractmethod
+    def precondition(
+        self, state: State, batch: SplitBatch, gradient: Leaves
+    ) -> tuple[Leaves, State]:
+        """The direction for a given `gradient`, which keeps its sign, and the next state."""
+
+    @abc.abstractmethod
+    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+        """One step of `Optimizer`, with the periodic work that is due at it."""
+
+    @staticmethod
+    def carried(old: Arrays, fresh: Arrays) -> Arrays:
+        """The arrays of an `old` state that `adopt` may put into a `fresh` one."""
+        return old
 
     def analyser(self, loss: LossFunction, options: Options) -> Analyser:
         """Analyses `loss` for what this rule needs."""
@@ -72,13 +73,13 @@ class Rule(abc.ABC, Generic[State]):
         """The blocks and the diagonals that the rule keeps sums for."""
         return analysis.layout
 
-    def histories(self, analysis: Analysis, settings: Settings) -> tuple[bool, bool]:
+    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
         """Whether its steps need an `OptimizerState`'s last step, and its average gradient."""
         return False, False
 
-    def rates(self, analysis: Analysis, settings: Settings, groups: Groups, params: Any) -> Rates:
+    def rates(self, analysis: Analysis, groups: Groups, params: Any) -> Rates:
         """What `explain` reports of the learning rates."""
-        if (rate := settings.rate) is None:
+        if (rate := self.settings.learning_rate) is None:
             return {}, frozenset()
 
         def multiplied(count: Array) -> Leaves:
@@ -86,7 +87,7 @@ class Rule(abc.ABC, Generic[State]):
             common = value_at(rate, count, dtype)
             return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
 
-        return peaks(multiplied, settings.total_steps), frozenset()
+        return peaks(multiplied, self.settings.total_steps), frozenset()
 
     def check(self, state: Any, analysis: Analysis) -> None:
         """Raises unless `state` is one of this rule for this model."""
@@ -94,42 +95,13 @@ class Rule(abc.ABC, Generic[State]):
         wanted = jax.eval_shape(lambda: self.init(analysis, jax.random.key(0)))
         statistics.check_shapes(state, wanted)
 
-    @abc.abstractmethod
-    def init(self, analysis: Analysis, key: Array) -> State:
-        """The state before the first step."""
 
-    @abc.abstractmethod
-    def due(self, state: State, early: Due = False) -> RefreshDue:
-        """What the next step refreshes. `early` cuts the inverses' default period short."""
-
-    @abc.abstractmethod
-    def request(self, state: State, batch: SplitBatch, due: RefreshDue) -> Request:
-        """What the step is to measure on its batch."""
-
-    @abc.abstractmethod
-    def update(
-        self,
-        state: State,
-        observed: Observation,
-        gradient: Leaves,
-        damping: Damping,
-        due: RefreshDue,
-    ) -> tuple[Leaves, State]:
-        """The preconditioned `gradient`, which keeps its sign, and the next state."""
-
-    @abc.abstractmethod
-    def step(
-        self, batch: SplitBatch, groups: Groups, settings: Settings, old: OptimizerState
-    ) -> Outcome:
-        """One step of `Optimizer`, with the periodic work that is due at it."""
-
-
-def check_curvature_recipe(recipe: Recipe) -> None:
-    """Raises unless `recipe` suits a rule that inverts the curvature."""
-    if recipe.factors is not None:
+def check_inverting(settings: Settings) -> None:
+    """Raises unless `settings` suit a rule that inverts the curvature."""
+    if settings.factors is not None:
         raise ValueError(
             f"`factors` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
             'pass rule="orthogonal".'
         )
-    if recipe.damping is None and not recipe.takes_steps:
+    if settings.damping is None and not settings.takes_steps:
         raise ValueError(f"`scale_by_kfac` ({here()}) does not tune itself. Pass a `damping`.")

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_tags._base.errors import check_number, here
+from kfac_tags._base.paths import Arrays
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.damping import damped_inverse
 from kfac_tags.blocks.layout import Leaves
@@ -21,11 +23,18 @@ from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.adaptive import step_size, tuning
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.observation import Objective, Observation, Request, observe
-from kfac_tags.optim.rules.base import LAYERS_DECAY, RefreshDue, Rule, check_curvature_recipe
-from kfac_tags.optim.schedules import Due, is_due, when
-from kfac_tags.optim.settings import Recipe, Settings
-from kfac_tags.optim.step import Damping, OptimizerState, Outcome, StepContext, commit
+from kfac_tags.optim.observation import (
+    Evaluation,
+    Objective,
+    Observation,
+    Request,
+    observe,
+    observe_factors,
+)
+from kfac_tags.optim.rules.base import LAYERS_DECAY, Rule, check_inverting
+from kfac_tags.optim.schedules import Due, is_due, is_zero, value_at, when
+from kfac_tags.optim.settings import Settings
+from kfac_tags.optim.step import OptimizerState, Outcome, StepContext, commit
 
 _LONGEST_CURVATURE_PERIOD, _LONGEST_INVERSE_PERIOD = 8, 16
 
@@ -39,30 +48,41 @@ class PreconditionerState(NamedTuple):
     inverse: Curvature
 
 
+class RefreshDue(NamedTuple):
+    """Whether a step updates the factors, and whether it inverts them again."""
+
+    factors: Due = False
+    inverses: Due = False
+
+
 class Natural(Rule[PreconditionerState]):
     """Multiplies the gradient by the inverse of the damped K-FAC matrix."""
 
+    own_field = "inverse"
     damps_scalars_exactly = False
 
     @classmethod
-    def of(cls, recipe: Recipe, options: Mapping[str, Any]) -> Self:
-        check_curvature_recipe(recipe)
-        if recipe.momentum is not None and not recipe.takes_steps:
+    def of(cls, settings: Settings, options: Mapping[str, Any]) -> Self:
+        check_inverting(settings)
+        if settings.momentum is not None and not settings.takes_steps:
             raise ValueError(
                 f"The natural rule of `scale_by_kfac` ({here()}) holds no momentum. Chain it with "
                 "`optax.sgd(rate, momentum)`."
             )
-        decay = LAYERS_DECAY if recipe.decay is None else recipe.decay
-        return cls(recipe.curvature_period, recipe.inverse_period, decay)
+        if settings.weight_decay is not None:
+            check_number("weight_decay", settings.weight_decay, math.isfinite, "a number")
+        return cls(settings.with_defaults(decay=LAYERS_DECAY).scheduled())
 
-    def complete(self, given: Settings) -> Settings:
-        if given.weight_decay is not None:
-            wanted = "a number of at least 0"
-            check_number("weight_decay", given.weight_decay, lambda w: 0 <= w < math.inf, wanted)
-        return given.scheduled()
+    @staticmethod
+    def carried(old: Arrays, fresh: Arrays) -> Arrays:
+        if all(keys in old and np.shape(old[keys]) == np.shape(a) for keys, a in fresh.items()):
+            return old
+        # All of its sums are divided by one weight, which would not be that of a new block.
+        return {keys: a for keys, a in old.items() if keys[0] not in ("sums", "inverse")}
 
-    def histories(self, analysis: Analysis, settings: Settings) -> tuple[bool, bool]:
-        return True, settings.resolve(analysis).averages
+    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
+        settings = self.settings.resolve(analysis)
+        return settings.tunes or not is_zero(settings.momentum), settings.averages
 
     def init(self, analysis: Analysis, key: Array) -> PreconditionerState:
         sums = statistics.empty_state(analysis.layout)
@@ -72,29 +92,43 @@ class Natural(Rule[PreconditionerState]):
         return PreconditionerState(jnp.zeros((), jnp.int32), seed, sums, inverse)
 
     def due(self, state: PreconditionerState, early: Due = False) -> RefreshDue:
+        """What the next step refreshes. `early` cuts the inverses' default period short."""
         # A state that `adopt` has left without factors is refreshed as at the first step.
         count = jnp.where(state.sums.weight == 0, 0, state.steps)
-        factors = is_due(count, self.curvature_period, _LONGEST_CURVATURE_PERIOD)
-        inverses = is_due(count, self.inverse_period, _LONGEST_INVERSE_PERIOD)
-        return RefreshDue(factors, inverses | early if self.inverse_period is None else inverses)
+        factors = is_due(count, self.settings.curvature_period, _LONGEST_CURVATURE_PERIOD)
+        period = self.settings.inverse_period
+        inverses = is_due(count, period, _LONGEST_INVERSE_PERIOD)
+        return RefreshDue(factors, inverses | early if period is None else inverses)
 
-    def request(self, state: PreconditionerState, batch: SplitBatch, due: RefreshDue) -> Request:
-        return Request(state.sums, self.decay, state.key, state.steps, due.factors, measure)
+    def request(self, state: PreconditionerState, due: RefreshDue) -> Request:
+        """What the step is to measure on its batch."""
+        return Request(
+            state.sums, self.settings.decay, state.key, state.steps, due.factors, measure
+        )
+
+    def precondition(
+        self, state: PreconditionerState, batch: SplitBatch, gradient: Leaves
+    ) -> tuple[Leaves, PreconditionerState]:
+        layout, due = batch.analysis.layout, self.due(state)
+        damping = value_at(self.settings.damping, state.steps, layout.dtype)
+        observed = observe_factors(batch, self.request(state, due), Evaluation(gradient))
+        return self.update(state, observed, gradient, dict.fromkeys(layout.weights, damping), due)
 
     def update(
         self,
         state: PreconditionerState,
         observed: Observation,
         gradient: Leaves,
-        damping: Damping,
+        dampings: Mapping[str, Array],
         due: RefreshDue,
     ) -> tuple[Leaves, PreconditionerState]:
+        """The preconditioned `gradient` and the next state, under the damping of each block."""
         devices = observed.batch.devices
         inverse = when(
             due.inverses is not False and observed.healthy & due.inverses,
             lambda: damped_inverse(
                 statistics.estimate(observed.sums),
-                damping.of_blocks,
+                dampings,
                 devices,
                 self.damps_scalars_exactly,
             ),
@@ -104,12 +138,10 @@ class Natural(Rule[PreconditionerState]):
         direction = statistics.multiply(observed.batch.analysis.layout, inverse, gradient)
         return direction, PreconditionerState(steps, state.key, observed.sums, inverse)
 
-    def step(
-        self, batch: SplitBatch, groups: Groups, settings: Settings, old: OptimizerState
-    ) -> Outcome:
-        settings, penalty = settings.resolve(batch.analysis), settings.weight_decay
-        is_zero = penalty is None or (isinstance(penalty, int | float) and penalty == 0)
-        penalised = [] if is_zero else [i for i in batch.params if i not in groups.without_decay]
+    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+        settings, penalty = self.settings.resolve(batch.analysis), self.settings.weight_decay
+        has_penalty = penalty is not None and not is_zero(penalty)
+        penalised = [i for i in batch.params if has_penalty and i not in groups.without_decay]
         objective = Objective(batch, groups, dict.fromkeys(penalised, penalty))
 
         count = old.preconditioner.steps
@@ -133,22 +165,21 @@ class Natural(Rule[PreconditionerState]):
         state, layout = old.preconditioner, objective.batch.analysis.layout
         last, average = layout.numbered(old.last_step), layout.numbered(old.gradient)
 
-        request = self.request(state, objective.batch, refresh)
-        observed = observe(objective, request, settings.tunes)
+        observed = observe(objective, self.request(state, refresh), settings.tunes)
         context = StepContext(objective, observed, settings, state.steps)
 
-        damping, tuned = step_size.choose_damping(context, old.tuning, last)
+        damping, of_blocks, tuned = step_size.choose_damping(context, old.tuning, last)
         gradient, average = step_size.average_gradient(context, tuned, average)
         placed = objective.batch.like_parameters
-        scaled, kept = self.update(state, observed, placed(gradient), damping, refresh)
+        scaled, kept = self.update(state, observed, placed(gradient), of_blocks, refresh)
         direction = {i: -context.multiplier(i) * a for i, a in placed(scaled).items()}
 
         size = dot(gradient, placed(scaled))  # `ΔᵀPΔ`
         work = step_size.due(settings, old.tuning, state.steps)
-        move, tuned = step_size.choose_move(
-            context, tuned, work, damping.value, size, direction, last
-        )
+        move, tuned = step_size.choose_move(context, tuned, work, damping, size, direction, last)
         move = context.decayed(move)
 
-        new = OptimizerState(kept, tuned, layout.named(move.step), layout.named(average))
-        return commit(observed, old, new, move, damping.value)
+        new = OptimizerState(
+            kept, tuned, layout.named(move.step if last else {}), layout.named(average)
+        )
+        return commit(observed, old, new, move, damping)

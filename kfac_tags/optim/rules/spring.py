@@ -23,18 +23,23 @@ from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
-from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.per_example.jacobian import check_cost
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.adaptive import safeguard
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.observation import Objective, Observation, Request, observe
-from kfac_tags.optim.rules.base import LAYERS_DECAY, RefreshDue, Rule, check_curvature_recipe
+from kfac_tags.optim.observation import (
+    Evaluation,
+    Objective,
+    Observation,
+    observe,
+    observe_factors,
+)
+from kfac_tags.optim.rules.base import Rule, check_inverting
 from kfac_tags.optim.sample_space import System
-from kfac_tags.optim.schedules import Due, Setting, value_at
-from kfac_tags.optim.settings import Recipe, Settings
-from kfac_tags.optim.step import Damping, OptimizerState, Outcome, StepContext, commit
+from kfac_tags.optim.schedules import is_zero, value_at
+from kfac_tags.optim.settings import Settings
+from kfac_tags.optim.step import OptimizerState, Outcome, StepContext, commit
 from kfac_tags.tags import families
 
 MOMENTUM = 0.9  # beside a damping that is given; a tuned one takes plain Gauss-Newton steps
@@ -50,21 +55,16 @@ class SpringState(NamedTuple):
     direction: dict[str, Array]
 
 
-@dataclasses.dataclass(frozen=True)
 class Spring(Rule[SpringState]):
     """Solves the batch's own least-squares problem, starting from the last direction."""
 
+    own_field = "direction"
     without_factors = "exact"
 
-    momentum: Setting
-    damping: Setting | None
-
     @classmethod
-    def of(cls, recipe: Recipe, options: Mapping[str, Any]) -> Self:
-        check_curvature_recipe(recipe)
-        if any(
-            period not in (None, 1) for period in (recipe.curvature_period, recipe.inverse_period)
-        ):
+    def of(cls, settings: Settings, options: Mapping[str, Any]) -> Self:
+        check_inverting(settings)
+        if any(n not in (None, 1) for n in (settings.curvature_period, settings.inverse_period)):
             raise ValueError(
                 f'rule="spring" ({here()}) keeps no factors, and solves anew at each step. Leave '
                 "out `curvature_period` and `inverse_period`."
@@ -73,23 +73,19 @@ class Spring(Rule[SpringState]):
             raise ValueError(
                 f'rule="spring" ({here()}) takes the exact curvature. Leave out `mode`.'
             )
-        usual = 0.0 if recipe.damping is None else MOMENTUM
-        momentum = usual if recipe.momentum is None else recipe.momentum
-        return cls(None, None, LAYERS_DECAY, momentum, recipe.damping)
-
-    def complete(self, given: Settings) -> Settings:
-        if given.weight_decay:
+        if settings.weight_decay:
             raise ValueError(
                 f'rule="spring" ({here()}) has no curvature for `weight_decay`. Use '
                 "`decoupled_decay`."
             )
-        return given._replace(momentum=self.momentum).scheduled()
+        usual = 0.0 if settings.damping is None else MOMENTUM
+        return cls(settings.with_defaults(momentum=usual).scheduled())
 
     def analyser(self, loss: LossFunction, options: Options) -> Analyser:
         return Analyser(loss, options, needs_blocks=False, purpose=Purpose.TRAINING, by_sample=True)
 
-    def histories(self, analysis: Analysis, settings: Settings) -> tuple[bool, bool]:
-        settings.resolve(analysis)  # A density without its numbers is refused at `init`.
+    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
+        self.settings.resolve(analysis)  # A density without its numbers is refused at `init`.
         return False, False
 
     def measured(self, analysis: Analysis) -> Layout:
@@ -102,21 +98,12 @@ class Spring(Rule[SpringState]):
         sums = statistics.empty_state(self.measured(analysis))
         return SpringState(jnp.zeros((), jnp.int32), sums, layout.named(zeros))
 
-    def due(self, state: SpringState, early: Due = False) -> RefreshDue:
-        return RefreshDue()
-
-    def request(self, state: SpringState, batch: SplitBatch, due: RefreshDue) -> Request:
-        return Request(state.sums, self.decay, state.steps, state.steps, False, measure)
-
-    def update(
-        self,
-        state: SpringState,
-        observed: Observation,
-        gradient: Leaves,
-        damping: Damping,
-        due: RefreshDue,
+    def precondition(
+        self, state: SpringState, batch: SplitBatch, gradient: Leaves
     ) -> tuple[Leaves, SpringState]:
-        return self._solved(state, observed, gradient, damping.value)[:2]
+        damping = value_at(self.settings.damping, state.steps, batch.analysis.layout.dtype)
+        observed = observe_factors(batch, None, Evaluation(gradient))
+        return self._solved(state, observed, gradient, damping)[:2]
 
     def _solved(
         self, state: SpringState, observed: Observation, gradient: Leaves, ridge: Array
@@ -129,7 +116,7 @@ class Spring(Rule[SpringState]):
                 "equally large. Pass a `micro_batch_size` that divides each device's batch."
             )
         layout, is_own = batch.analysis.layout, observed.evaluation.loss is not None
-        momentum = value_at(self.momentum, state.steps, layout.dtype)
+        momentum = value_at(self.settings.momentum, state.steps, layout.dtype)
         system, last = System(batch, ridge), layout.numbered(state.direction)
         if is_own and _can_read_derivatives(batch.analysis):
             derivatives, rest = system.derivatives()
@@ -144,12 +131,10 @@ class Spring(Rule[SpringState]):
         kept = {i: jnp.where(healthy, a, last[i]) for i, a in direction.items()}
         return direction, SpringState(state.steps + healthy, state.sums, layout.named(kept)), system
 
-    def step(
-        self, batch: SplitBatch, groups: Groups, settings: Settings, old: OptimizerState
-    ) -> Outcome:
-        objective, state, tuned = Objective(batch.keeping(), groups), old.preconditioner, old.tuning
-        request = self.request(state, objective.batch, RefreshDue())
-        observed = observe(objective, request, with_suboptimality=settings.damping is None)
+    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+        settings, state, tuned = self.settings, old.preconditioner, old.tuning
+        objective = Objective(batch.keeping(), groups)
+        observed = observe(objective, None, with_suboptimality=settings.damping is None)
         context = StepContext(objective, observed, settings, state.steps)
         if (damping := context.value("damping")) is None:
             tuned = safeguard.bound_damping(context, tuned)
@@ -167,14 +152,14 @@ class Spring(Rule[SpringState]):
             move, factor = safeguard.search(context, direction, correction, damping)
             tuned = tuned._replace(damping=factor * tuned.damping)
         else:
-            rate, momentum = context.value("rate"), context.value("momentum")
+            rate, momentum = context.value("learning_rate"), context.value("momentum")
             assert rate is not None and momentum is not None
             move = context.move(direction, {}, dot(solved, solved), rate, momentum)[0]
         new = old._replace(preconditioner=kept, tuning=tuned)
         return commit(observed, old, new, context.decayed(move), damping)
 
     def _check_damped(self, analysis: Analysis) -> None:
-        if isinstance(self.damping, int | float) and self.damping == 0:
+        if is_zero(self.settings.damping):
             raise ValueError(
                 f'rule="spring" needs a positive `damping` for {describe(analysis.loss)}. It can '
                 "do without only in `Optimizer`, on squared errors or densities with no other term."
