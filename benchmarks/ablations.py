@@ -1,4 +1,4 @@
-"""What each hand-written CPU kernel earns: the natural rule's times without it, over those with it.
+"""What each hand-written CPU kernel earns: a step's times without it, over those with it.
 
 Both programs of a pair are compiled in one process, and then take turns at laps.
 """
@@ -17,8 +17,8 @@ from jax import lax
 
 from benchmarks import contestant, workloads
 from benchmarks.step_time import alternate
-from kfac_tags.kernels import inverses, patches, reductions, stacks
-from kfac_tags.tracer import chains
+from kfac_tags.kernels import convolutions, inverses, patches, polar, reductions, stacks
+from kfac_tags.tracer.running import chains
 
 
 class Ablation(NamedTuple):
@@ -32,6 +32,8 @@ ABLATIONS = {
     "Cholesky sweep": Ablation(AUTOENCODER, {inverses._on_cpu: inverses._on_accelerator}),
     "patch loops": Ablation(CONVNET, {patches.is_suited: lambda *_: False}),
     "shared patch products": Ablation(CONVNET, {patches._by_shifts: patches._by_lines}),
+    "features last": Ablation(CONVNET, {convolutions.convolve: lambda f, _, x, w: f(x, w)}),
+    "Gram iteration": Ablation(TRANSFORMER, {polar._by_gram: polar._by_iteration}, "orthogonal"),
     "stored residuals": Ablation(TRANSFORMER | {"blocks": 16}, {chains.breaks: lambda _: set()}),
     "joined sums": Ablation(
         TRANSFORMER,

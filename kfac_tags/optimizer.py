@@ -17,7 +17,7 @@ from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.passes.weights import check_signs
+from kfac_tags.estimation.passes.checks import check_signs
 from kfac_tags.optim.adaptive import tuning
 from kfac_tags.optim.controls import Controls, Multipliers
 from kfac_tags.optim.rules import make_rule

@@ -92,7 +92,10 @@ def _is_mask(tree: Any) -> bool:
 
 
 def _by_function(argument: str, function: Callable[[Any], Any], params: Any) -> set[int]:
-    """A function of a path either fails on the tree of parameters, or makes no tree of it."""
+    """The leaves that `function` chooses. It may take one path, or make a mask of `params`.
+
+    It is tried on `params` first. A function of a path fails on those, or makes no tree of them.
+    """
     masks: list[Any] = []
     failure = None
 

@@ -53,7 +53,7 @@ def damped_inverse(
 
 
 def _invert(arrays: Sequence[Array], damping: Ridges, devices: Devices) -> list[Array]:
-    """Each form inverts all of its factors together."""
+    """The damped inverses of stored factors. Those of one form are inverted together."""
     forms, places = [type(Factor.of(a)) for a in arrays], places_of(arrays)
     found: dict[int, Array] = {}
     for form in dict.fromkeys(forms):

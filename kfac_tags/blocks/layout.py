@@ -173,11 +173,13 @@ def make_layout(
 
     def block(matrix: Matrix) -> Block:
         _, inputs, outputs = matrix.source.shape
-        looked_up = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
+        looked_up = [
+            any(use.one_hot for use in orientation) for orientation in (*matrix.orientations, [])
+        ]
         left = form(matrix, inputs, looked_up[0], matrix.has_bias)
         forms = left, form(matrix, outputs, looked_up[1], False)
         size = sum(matrix.covers.values())
-        return Block(block_names[matrix], matrix.source, forms, len(matrix.terms) > 1, size)
+        return Block(block_names[matrix], matrix.source, forms, len(matrix.orientations) > 1, size)
 
     wide = any(leaves[i].dtype == jnp.float64 for i in trained)
     dtype = jnp.dtype(jnp.float64 if wide else jnp.float32)

@@ -65,7 +65,7 @@ def _shardings(state: Any, leaves: list[Any], layout: Layout) -> Any:
 
 
 def _by_propagation(state: State, leaves: list[Any], layout: Layout) -> State:
-    """Where the parameters' shardings are hidden, the compiler has to pass them on."""
+    """`state`, sharded like the parameters by the compiler, since tracing hides their shardings."""
     sources = {block.name: block.source for block in layout.blocks}
 
     def of_array(path: Any, a: Array) -> Array:

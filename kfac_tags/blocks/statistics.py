@@ -4,10 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from kfac_tags._base.errors import here
 from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks.factors import Factor, Kronecker
 from kfac_tags.blocks.layout import Block, Layout
@@ -51,8 +49,8 @@ def empty_state(layout: Layout) -> EstimatorState:
 
     def sums(block: Block) -> tuple[Sums, ...]:
         shapes = block.factor_shapes
-        terms = (shapes, shapes[::-1]) if block.tied else (shapes,)
-        return tuple(Sums(zeros(a), zeros(b), zeros(a[:1])) for a, b in terms)
+        orientations = (shapes, shapes[::-1]) if block.tied else (shapes,)
+        return tuple(Sums(zeros(a), zeros(b), zeros(a[:1])) for a, b in orientations)
 
     blocks = {block.name: sums(block) for block in layout.blocks}
     diagonals = {layout.names[i]: zeros(layout.shapes[i]) for i in layout.diagonals}
@@ -78,13 +76,15 @@ def estimate(state: EstimatorState) -> Curvature:
     def pair(sums: Sums) -> tuple[Array, Array]:
         return per_group(sums.inputs, reciprocal(sums.rows)), sums.outputs * per_value
 
-    def block(terms: tuple[Sums, ...]) -> tuple[Array, Array]:
-        if len(terms) == 1:
-            return pair(terms[0])
-        return _merge(Kronecker.of(pair(terms[0])), Kronecker.of(pair(terms[1])[::-1]))
+    def block(orientations: tuple[Sums, ...]) -> tuple[Array, Array]:
+        if len(orientations) == 1:
+            return pair(orientations[0])
+        return _merge(
+            Kronecker.of(pair(orientations[0])), Kronecker.of(pair(orientations[1])[::-1])
+        )
 
     return Curvature(
-        {name: block(terms) for name, terms in state.blocks.items()},
+        {name: block(orientations) for name, orientations in state.blocks.items()},
         # A centred diagonal is a difference, which noise can take below zero.
         {name: jnp.maximum(sums * per_value, 0) for name, sums in state.diagonals.items()},
     )
@@ -92,9 +92,11 @@ def estimate(state: EstimatorState) -> Curvature:
 
 def unscaled(state: EstimatorState) -> dict[str, tuple[Array, Array]]:
     """The factors of each block, each up to a scale for each group."""
-    tied = {name: terms for name, terms in state.blocks.items() if len(terms) > 1}
+    tied = {
+        name: orientations for name, orientations in state.blocks.items() if len(orientations) > 1
+    }
     merged = estimate(state._replace(blocks=tied, diagonals={})).blocks
-    return {name: terms[0][:2] for name, terms in state.blocks.items()} | merged
+    return {name: orientations[0][:2] for name, orientations in state.blocks.items()} | merged
 
 
 def _merge(first: Kronecker, second: Kronecker) -> tuple[Array, Array]:
@@ -119,46 +121,3 @@ def multiply(layout: Layout, curvature: Curvature, leaves: Any) -> dict[int, Arr
         lambda block, array: Kronecker.of(curvature.blocks[block.name]).multiply(array),
         lambda i, array: array * curvature.diagonals[layout.names[i]],
     )
-
-
-def difference(state: Any, layout: Layout) -> str | None:
-    """How `state` differs from one made for `layout`."""
-    if not isinstance(state, EstimatorState):
-        return f"it is a {type(state).__name__}"
-    given, wanted = (
-        {
-            name: [np.shape(a) for a in jax.tree.leaves(sums)]
-            for name, sums in (s.blocks | s.diagonals).items()
-        }
-        for s in (state, jax.eval_shape(lambda: empty_state(layout)))
-    )
-    for name in sorted({*given, *wanted}):
-        if name not in given or name not in wanted:
-            return f"only {'it' if name in given else 'the model'} has a block for {name}"
-        if given[name] != wanted[name]:
-            return f"its block for {name} has the shapes {given[name]}, not {wanted[name]}"
-    return None
-
-
-def check_state(state: Any, layout: Layout) -> None:
-    """Raises unless `state` has the blocks of `layout`."""
-    _refuse(difference(state, layout))
-
-
-def check_shapes(state: Any, wanted: Any) -> None:
-    """Raises unless `state` has the arrays of the `wanted` one, in their shapes."""
-    ours, theirs = (
-        {jax.tree_util.keystr(path): np.shape(a) for path, a in jax.tree.leaves_with_path(tree)}
-        for tree in (state, wanted)
-    )
-    for name in sorted({*ours, *theirs}):
-        if ours.get(name) != theirs.get(name):
-            _refuse(f"{name} has the shape {ours.get(name)}, not {theirs.get(name)}")
-
-
-def _refuse(found: str | None) -> None:
-    if found:
-        raise ValueError(
-            f"The state at {here()} belongs to another model or other options: {found}. "
-            "Make a new state with `init`. `adopt(old, new)` carries over what fits."
-        )

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base.errors import FallbackWarning, describe, here, warn
+from kfac_tags._base.errors import FallbackWarning, describe, warn
+from kfac_tags.blocks.checks import check_shapes
 from kfac_tags.blocks.factors import embedded
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.compat.arguments import MODES, Arguments
@@ -27,7 +28,7 @@ from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.optim.observation import Evaluation, observe_factors
 from kfac_tags.optim.rules.natural import Natural, PreconditionerState, RefreshDue
 from kfac_tags.optim.settings import Settings
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.running.interpreter import run
 from kfac_tags.tracer.tracing import PerShape, trace
 
 # A state by the paths of its arrays, so that a pickle of it names no class of the engine's. It has
@@ -40,7 +41,7 @@ class _Rule(Natural):
     damps_scalars_exactly = True
 
 
-class Curvature:
+class Preconditioner:
     """The K-FAC matrix of `function(params, *args)`, whose last argument is the batch."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
@@ -110,15 +111,10 @@ class Curvature:
 
     def _restored(self, stored: Stored, analysis: Analysis) -> PreconditionerState:
         fresh = jax.eval_shape(lambda: self._fresh(analysis))
-        wanted = {k: a.shape for k, a in _stored(fresh).items()}
-        stored = {k: embedded(a, wanted.get(k, ())) for k, a in stored.items() if k != DATA_SEEN}
-        given = {k: a.shape for k, a in stored.items()}
-        if given != wanted:
-            name = min(set(given.items()) ^ set(wanted.items()))[0]
-            raise ValueError(
-                f"The state at {here()} belongs to another model or other options: it differs in "
-                f"{name}. Make a new state with `init`."
-            )
+        wanted = _stored(fresh)
+        stored = {k: a for k, a in stored.items() if k != DATA_SEEN}
+        stored |= {k: embedded(stored[k], a.shape) for k, a in wanted.items() if k in stored}
+        check_shapes(stored, wanted)
         return jax.tree.map_with_path(lambda path, a: stored.get(_name(path), a), fresh)
 
 
@@ -150,7 +146,7 @@ def _needs_signs(analysis: Analysis) -> bool:
 
 
 def _measure(batch_size: int | None, forward: Forward, key: Array) -> Measurement:
-    """In kfac-jax all batches weigh the same, and a tag's values are divided by their size."""
+    """Measures as kfac-jax does: batches weigh the same, and values count over the batch size."""
     analysis, losses = forward.analysis, list(forward.losses)
     for i, (tag, loss) in enumerate(zip(analysis.tags, forward.losses)):
         if batch_size and not is_inferred(tag):

@@ -159,10 +159,8 @@ class BlockOperator(Operator):
         It fails if they have a part in which that matrix is zero, or only rounding.
         """
         check_damping(damping)
-        (powers, lost), ridge = (
-            self._powers(damping, power),
-            jnp.asarray(damping, self.layout.dtype),
-        )
+        (powers, lost) = self._powers(damping, power)
+        ridge = jnp.asarray(damping, self.layout.dtype)
         found = self._tree(
             self.with_values(powers, leaves),
             lambda i: leaves[i] * jnp.where(ridge > 0, ridge**power, 0),

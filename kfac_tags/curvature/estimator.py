@@ -13,6 +13,7 @@ from kfac_tags._base import complex_leaves, meshes
 from kfac_tags._base.errors import check_number, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.blocks import statistics
+from kfac_tags.blocks.checks import check_shapes, shapes_of, sums_for
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
@@ -21,7 +22,7 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Options
-from kfac_tags.estimation.passes.weights import check_signs
+from kfac_tags.estimation.passes.checks import check_signs
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 
@@ -100,7 +101,7 @@ class Estimator:
 
     def _update(self, state: EstimatorState, params: Any, batch: Any, key: Array) -> Any:
         split = SplitBatch(self._analyser, params, batch)
-        statistics.check_state(state, split.analysis.layout)
+        check_shapes(state, sums_for(split.analysis.layout))
         new = split.with_effects().measure(
             lambda forward, part: measure(forward, jax.random.fold_in(key, part))
         )
@@ -119,9 +120,9 @@ class Estimator:
                 f"`operator` ({here()}) does not know the model yet. Call `init(params, batch)` "
                 "on this estimator first, even for a state that was loaded."
             )
-        fitting = (at for at in reversed(layouts) if not statistics.difference(state, at))
+        fitting = (at for at in reversed(layouts) if shapes_of(state) == shapes_of(sums_for(at)))
         layout = next(fitting, layouts[-1])
-        statistics.check_state(state, layout)
+        check_shapes(state, sums_for(layout))
         return KroneckerOperator(layout, jnp.int32(statistics.FORMAT), _estimate(state))
 
 

@@ -21,11 +21,12 @@ from kfac_tags.estimation.batches.partition import Index, Whole
 from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import by_example, centring, probes
-from kfac_tags.estimation.passes.forward import Forward, weighted
-from kfac_tags.estimation.passes.weights import check_labels
+from kfac_tags.estimation.passes.checks import check_labels
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import weighted
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
-from kfac_tags.tracer.forward_mode import pushforward
+from kfac_tags.tracer.running.forward_mode import pushforward
 
 Product = Callable[[Forward, Leaves], Leaves]
 
@@ -38,7 +39,11 @@ def _hessian(forward: Forward, vector: Leaves) -> Leaves:
 
 
 def _empirical_fisher(forward: Forward, vector: Leaves) -> Leaves:
-    """An example's values of negative weight make a vector of their own, which is subtracted."""
+    """The product of the empirical Fisher matrix with `vector`.
+
+    An example's values of negative weight make a gradient of their own, whose outer product is
+    subtracted.
+    """
     slopes, tangents = probes.gradients(forward), forward.push(vector)
 
     def of_sign(weights: list[Array], sign: int) -> by_example.Cotangents:
@@ -63,15 +68,13 @@ _PURPOSES: dict[Product, Purpose] = {
 
 
 class _Products:
-    """The part of an exact operator that is no array."""
+    """The compiled products of an exact operator, which are the static part of its pytree."""
 
     def __init__(self, name: str, product: Product, analyser: Analyser, progress: bool) -> None:
-        self._name, self._product, self._analyser, self._progress = (
-            name,
-            product,
-            analyser,
-            progress,
-        )
+        self._name = name
+        self._product = product
+        self._analyser = analyser
+        self._progress = progress
         self._joining = Joining(analyser, with_penalty=product is _hessian)
         self._compiled = meshes.compiled(self._of_batch)
 

@@ -13,6 +13,7 @@ from kfac_tags._base import complex_leaves, meshes, paths
 from kfac_tags._base.errors import check_choice, check_key, here
 from kfac_tags._base.flags import lenient
 from kfac_tags.blocks import statistics
+from kfac_tags.blocks.checks import check_shapes, sums_for
 from kfac_tags.curvature.block_operators import (
     BlockOperator,
     EigenOperator,
@@ -30,8 +31,8 @@ from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes import centring, probes
+from kfac_tags.estimation.passes.checks import check_labels, check_likelihood_weights, check_signs
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.passes.weights import check_labels, check_likelihood_weights, check_signs
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
 
 
@@ -112,7 +113,7 @@ class Fitting:
     def _factors(self, forward: Forward, key: Array, _: None) -> Measurement:
         found = measure(forward, key)
         # A batch of another shape may be matched in another way.
-        statistics.check_state(jax.eval_shape(Measurement.state, found), self._analyser.layouts[0])
+        check_shapes(jax.eval_shape(Measurement.state, found), sums_for(self._analyser.layouts[0]))
         return found
 
     def add_up(

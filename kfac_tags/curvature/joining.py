@@ -78,7 +78,7 @@ class Joining:
             return Whole()
         whole = Whole(sum(sizes))
         plan = splitter(stream.first).plan(shards, whole.examples)
-        rounds = plan.programs[plan.size].scalar.pooling.rounds if plan.programs else []
+        rounds = plan.programs[plan.size].scalar.separation.rounds if plan.programs else []
 
         def of_batch(known: Whole, round_: int, _: int, batch: Any) -> Any:
             return self._of_round(params, batch, known, round_)

@@ -317,37 +317,39 @@ class Combination(Operator):
     """
 
     factors: tuple[Any, ...]
-    terms: tuple[Operator, ...]
+    operators: tuple[Operator, ...]
 
     def __repr__(self) -> str:
-        return " + ".join(f"{c} * ({term!r})" for c, term in zip(self.factors, self.terms))
+        return " + ".join(
+            f"{c} * ({operator!r})" for c, operator in zip(self.factors, self.operators)
+        )
 
     @property
     def _shapes(self) -> Any:
-        return self.terms[0]._shapes
+        return self.operators[0]._shapes
 
-    def _combined(self, of_term: Callable[[Operator], Any]) -> Any:
+    def _combined(self, of_one: Callable[[Operator], Any]) -> Any:
         def total(*parts: Array) -> Any:
             return sum(jnp.asarray(c, self._dtype) * a for c, a in zip(self.factors, parts))
 
-        return jax.tree.map(total, *map(of_term, self.terms))
+        return jax.tree.map(total, *map(of_one, self.operators))
 
     def _products(self, rows: Any) -> Array:
-        return self._combined(lambda term: term._products(rows))
+        return self._combined(lambda operator: operator._products(rows))
 
     def diagonal(self) -> Any:
-        return self._combined(lambda term: term.diagonal())
+        return self._combined(lambda operator: operator.diagonal())
 
     def trace(self) -> Array:
-        return self._combined(lambda term: term.trace())
+        return self._combined(lambda operator: operator.trace())
 
     @property
     def _is_multiple(self) -> bool:
         factor = self.factors[0]
-        return len(self.terms) == 1 and not isinstance(factor, jax.core.Tracer) and factor > 0
+        return len(self.operators) == 1 and not isinstance(factor, jax.core.Tracer) and factor > 0
 
     def _of_multiple(self, method: Callable[..., Any], damping: Any, power: float) -> Any:
-        """`method` of the only term, whose result goes with this `power` of the matrix."""
+        """`method` of the only operator, whose result goes with this `power` of the matrix."""
         check_damping(damping)
         factor = float(self.factors[0])
         return jax.tree.map(lambda a: factor**power * a, method(damping / factor))
@@ -355,22 +357,22 @@ class Combination(Operator):
     def solve(self, vector: Any, damping: Any = 0.0, **limits: Any) -> Any:
         if limits or not self._is_multiple:
             return super().solve(vector, damping, **limits)
-        return self._of_multiple(functools.partial(self.terms[0].solve, vector), damping, -1)
+        return self._of_multiple(functools.partial(self.operators[0].solve, vector), damping, -1)
 
     def inverse_diagonal(self, damping: Any = 0.0) -> Any:
         if not self._is_multiple:
             return super().inverse_diagonal(damping)
-        return self._of_multiple(self.terms[0].inverse_diagonal, damping, -1)
+        return self._of_multiple(self.operators[0].inverse_diagonal, damping, -1)
 
     def sample(self, key: Array, damping: Any = 0.0) -> Any:
         if not self._is_multiple:
             return super().sample(key, damping)
-        return self._of_multiple(functools.partial(self.terms[0].sample, key), damping, -0.5)
+        return self._of_multiple(functools.partial(self.operators[0].sample, key), damping, -0.5)
 
     def logdet(self, damping: Any = 0.0) -> Array:
         if not self._is_multiple:
             return super().logdet(damping)
-        own = self._of_multiple(self.terms[0].logdet, damping, 0)
+        own = self._of_multiple(self.operators[0].logdet, damping, 0)
         return own + self.size * math.log(self.factors[0])
 
 

@@ -11,9 +11,10 @@ from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.layers import MATCHED, bind_layer
 from kfac_tags.tracer.dataflow import is_float
-from kfac_tags.tracer.graph import Graph, Node, Var, edit, is_loss_tag
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.editing import edit
+from kfac_tags.tracer.graph import Graph, Node, Var, is_loss_tag
 from kfac_tags.tracer.primitives import LAYOUT
+from kfac_tags.tracer.running.interpreter import run
 from kfac_tags.tracer.tracing import PerShape, leaf_range, trace
 
 

@@ -7,7 +7,6 @@ whose derivatives are the same primitive, and which rearranges them when it is l
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from kfac_tags._base import versions
+from kfac_tags._base import jaxprs
 
 Bilinear = Callable[[Any, Any], Any]
 _convolution = core.Primitive("convolution")
@@ -75,16 +74,16 @@ def _features_last(x: Array, w: Array, *, dimension_numbers: Any, **params: Any)
 
 
 def _on_cpu(*args: Array, function: Bilinear, **_: Any) -> Array:
-    jaxpr, consts = versions.unpack(jax.make_jaxpr(function)(*args))
-    env: dict[Any, Any] = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args]))
-    for eqn in jaxpr.eqns:
-        inputs = [a.val if isinstance(a, core.Literal) else env[a] for a in eqn.invars]
+    def rule(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         if eqn.primitive is lax.conv_general_dilated_p:
-            out = _features_last(*inputs, **eqn.params)
-        else:
-            out = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-        env.update(zip(eqn.outvars, out if eqn.primitive.multiple_results else [out]))
-    return env[jaxpr.outvars[0]]
+            return [_features_last(*operands, **eqn.params)]
+        return jaxprs.bind(eqn, eqn.params, *operands)
+
+    return jaxprs.evaluate(jax.make_jaxpr(function)(*args), rule, *args)[0]
+
+
+def _result_type(*avals: Any, function: Bilinear, **_: Any) -> Any:
+    return jax.make_jaxpr(function)(*avals).out_avals[0]
 
 
 def _plain(x: Any, w: Any, *, function: Bilinear, **_: Any) -> Any:
@@ -115,11 +114,7 @@ def _batch(args: Sequence[Any], axes: Sequence[Any], *, function: Bilinear, flop
 
 
 _convolution.def_impl(_plain)
-_convolution.def_abstract_eval(
-    lambda *avals, **params: jax.make_jaxpr(functools.partial(_plain, **params))(*avals).out_avals[
-        0
-    ]
-)
+_convolution.def_abstract_eval(_result_type)
 ad.defjvp(
     _convolution,
     lambda t, x, w, **params: _convolution.bind(t, w, **params),

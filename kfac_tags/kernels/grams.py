@@ -93,9 +93,10 @@ def _flat_gradients(layer: Layer) -> Array:
 
 
 def _add_by_rows(pairing: _Pairing, own: Layer, other: Layer, typical: Layer, gram: Array) -> Array:
-    """The inner product of two outer products is the product of their sides' inner products.
+    """Adds a layer's inner products to `gram`, without building any sample's gradient.
 
-    With the typical `ā ⊗ ḡ`, and the sides' differences `α` and `γ` from it, what is left of
+    The inner product of two outer products is the product of their sides' inner products. With
+    the typical gradient `ā ⊗ ḡ`, and the sides' differences `α` and `γ` from it, what is left of
     `a ⊗ g` is `α ⊗ (γ + ḡ) + ā ⊗ γ`. No large terms cancel in that.
     """
     (_, repeats, groups, _), roots = own[0].shape, pairing.roots

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 
 
 def map_model(function: Callable[[Any], Any], stacks: Any, at_once: int | None = None) -> Any:
@@ -35,7 +35,7 @@ def add_up(function: Callable[[Any], Any], stacks: Any, at_once: int = 1) -> Any
         return of_chunk(stacks)
     chunks, compiled = _chunks(stacks, at_once), jax.jit(of_chunk)  # It is then traced only once.
     shapes = jax.eval_shape(compiled, jax.tree.map(lambda a: a[0], chunks))
-    zeros = jax.tree.map(lambda a: devices.zeros(a.shape, a), shapes)
+    zeros = jax.tree.map(lambda a: manual_axes.zeros(a.shape, a), shapes)
 
     def add(sums: Any, chunk: Any) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, sums, compiled(chunk)), None

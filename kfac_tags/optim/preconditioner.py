@@ -14,7 +14,7 @@ from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.passes.weights import check_signs
+from kfac_tags.estimation.passes.checks import check_signs
 from kfac_tags.optim import subtrees
 from kfac_tags.optim.rules import make_rule
 from kfac_tags.optim.rules.base import Rule

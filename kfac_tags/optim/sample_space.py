@@ -16,7 +16,8 @@ from kfac_tags._base.numerics import quotient, reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.batches.partition import Index
 from kfac_tags.estimation.batches.split_batch import SplitBatch
-from kfac_tags.estimation.passes.forward import Forward, coloured, whitened
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import coloured, whitened
 from kfac_tags.estimation.per_example.jacobian import Jacobian
 from kfac_tags.kernels import grams, solvers
 from kfac_tags.kernels.reductions import dot

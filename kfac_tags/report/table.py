@@ -82,7 +82,7 @@ def _describe_block(matrix: Matrix, block: Block, limit: int | None) -> tuple[st
     groups, *sizes = block.source.shape
     sides = (form.label(n) for form, n in zip(block.forms, sizes))
     notes = [f"{len(matrix.uses)} uses"] * (len(matrix.uses) > 1) + ["tied"] * block.tied
-    one_hot = [any(use.one_hot for use in term) for term in (*matrix.terms, [])]
+    one_hot = [any(use.one_hot for use in uses) for uses in (*matrix.orientations, [])]
     for form, width, is_sparse in zip(block.forms, sizes, one_hot) if limit else ():
         if form is not Dense and not is_sparse:
             cause = f"above max_factor_size={limit}" if limit and width > limit else "long and thin"

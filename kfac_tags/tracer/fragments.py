@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kfac_tags.tracer.dataflow import links
-from kfac_tags.tracer.graph import Node, Var, redefine
+from kfac_tags.tracer.editing import redefine
+from kfac_tags.tracer.graph import Node, Var
 
 Producers = Callable[[Var], Node | None]
 Hooks = Mapping[Var, Callable[[Any], Any]]  # what is done to a value as soon as it is known

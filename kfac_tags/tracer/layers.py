@@ -3,7 +3,8 @@
 import dataclasses
 
 from kfac_tags.tags.primitives import with_role
-from kfac_tags.tracer.graph import Graph, Node, Var, holds, identity, is_layer_tag, is_loss_tag
+from kfac_tags.tracer.editing import identity
+from kfac_tags.tracer.graph import Graph, Node, Var, holds, is_layer_tag, is_loss_tag
 
 Layer = dict[str, tuple[Var, ...]]  # "inputs", "outputs" and "params"
 

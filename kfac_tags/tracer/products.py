@@ -13,14 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
+from kfac_tags._base import versions
 from kfac_tags._base.errors import NoLossError, describe, here
 from kfac_tags.tags.families import Loss
-from kfac_tags.tags.primitives import as_loss, with_role
+from kfac_tags.tags.primitives import LayerTag, LossTag, as_loss, with_role
 from kfac_tags.tracer import graph as graphs
+from kfac_tags.tracer.building import build, subjaxprs
+from kfac_tags.tracer.editing import open_calls
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.interpreter import Values, run, zero_taps
 from kfac_tags.tracer.layers import isolate_layers
+from kfac_tags.tracer.running.interpreter import Values, run, zero_taps
 from kfac_tags.tracer.tracing import PerShape, leaf_range, trace
 
 Losses = tuple[Loss, ...]
@@ -52,14 +56,14 @@ def read_loss(tag: Node, values: Values) -> Loss:
     return dataclasses.replace(loss, weight=loss.weight * spread(rows))
 
 
-class _Program:
+class _TaggedGraph:
     """A graph whose tags can all be reached."""
 
     def __init__(self, graph: Graph, *, layers: bool = False) -> None:
         def is_tag(node: Node) -> bool:
             return graphs.is_loss_tag(node) or (layers and graphs.is_layer_tag(node))
 
-        while graphs.open_calls(graph, lambda node: graphs.holds(node, is_tag)):
+        while open_calls(graph, lambda node: graphs.holds(node, is_tag)):
             pass
         for tag in filter(is_tag, graph.walk()):
             graphs.check_visible(tag)
@@ -78,9 +82,9 @@ class _Program:
         return tuple(read_loss(tag, values) for tag in self.tags)
 
 
-def _programs(function: Callable[..., Any], *, layers: bool = False) -> PerShape[_Program]:
-    def prepare(*args: Any) -> _Program:
-        program = _Program(trace(function, args).graph(), layers=layers)
+def _programs(function: Callable[..., Any], *, layers: bool = False) -> PerShape[_TaggedGraph]:
+    def prepare(*args: Any) -> _TaggedGraph:
+        program = _TaggedGraph(trace(function, args).graph(), layers=layers)
         if not program.tags:
             raise NoLossError(
                 f"{describe(function)} calls no tagged loss. Call a loss of kfac_tags in it, or "
@@ -137,7 +141,7 @@ def construct_compute_losses_inputs(
         >>> print(*compute(2 * w)[0])
         [[6.]] [[0.]]
     """
-    program = _Program(graphs.build(jaxpr, consts))
+    program = _TaggedGraph(build(jaxpr, consts))
     if not 0 <= num_losses <= len(program.tags):
         raise ValueError(
             f"num_losses={num_losses} ({here()}), but the jaxpr has {len(program.tags)} loss tags. "
@@ -324,3 +328,32 @@ def trace_estimator_vjp(
 
 def _no_tangent(var: Var) -> Any:
     return np.zeros(var.stacked_shape, jax.dtypes.float0)
+
+
+def extract_tags(jaxpr: Any) -> tuple[tuple[core.JaxprEqn, ...], tuple[core.JaxprEqn, ...]]:
+    """Finds the tags of a traced function, at any depth.
+
+    Args:
+        jaxpr: a jaxpr, closed or not.
+
+    Returns:
+        The equations of the layer tags and those of the loss tags, each in program order.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> f = lambda w, x: kt.squared_error(kt.register_dense(x @ w, x, w), 0.0)
+        >>> layers, losses = kt.extract_tags(jax.make_jaxpr(f)(jnp.ones((2, 1)), jnp.ones((3, 2))))
+        >>> len(layers), len(losses)
+        (1, 1)
+    """
+    layers, losses = [], []
+    pending = list(reversed(versions.unpack(jaxpr)[0].eqns))
+    while pending:
+        eqn = pending.pop()
+        if isinstance(eqn.primitive, LayerTag):
+            layers.append(eqn)
+        elif isinstance(eqn.primitive, LossTag):
+            losses.append(eqn)
+        for body in reversed(subjaxprs(eqn)):
+            pending += reversed(versions.unpack(body)[0].eqns)
+    return tuple(layers), tuple(losses)

@@ -10,7 +10,8 @@ import jax
 from kfac_tags._base.devices import AxisName, axis_names, is_bound
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import tracing_context
-from kfac_tags.tracer.graph import Graph, build
+from kfac_tags.tracer.building import build
+from kfac_tags.tracer.graph import Graph
 
 T = TypeVar("T")
 

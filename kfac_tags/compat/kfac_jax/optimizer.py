@@ -14,7 +14,7 @@ from kfac_tags._base.errors import check_loss, here
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags._base.numerics import ratio
 from kfac_tags.compat.arguments import Arguments, counts_data
-from kfac_tags.compat.curvature import DATA_SEEN, Curvature, Stored
+from kfac_tags.compat.curvature import DATA_SEEN, Preconditioner, Stored
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.observation import Evaluation
 
@@ -86,7 +86,7 @@ class Optimizer:
             value_func_has_rng=value_func_has_rng,
             **arguments,
         )
-        self._curvature = Curvature(value_and_grad_func, chosen)
+        self._curvature = Preconditioner(value_and_grad_func, chosen)
         self.multi_device, self.pmap_axis_name = chosen.multi_device, chosen.pmap_axis_name
         self._compiled_init, self._compiled_burn_in, self._compiled_step = (
             jax.pmap(f, self.pmap_axis_name) if self.multi_device else jax.jit(f)
@@ -186,10 +186,8 @@ class Optimizer:
 
         All but the `func_state` are averaged over the devices.
         """
-        has_state, has_aux = (
-            self._arguments.value_func_has_state,
-            self._arguments.value_func_has_aux,
-        )
+        has_state = self._arguments.value_func_has_state
+        has_aux = self._arguments.value_func_has_aux
         value, gradient = self._function(params, *args)
         loss, aux = value if has_state or has_aux else (value, ())
         both: Any = aux if has_state and has_aux else (aux, aux)

@@ -17,14 +17,14 @@ from kfac_tags._base import meshes
 from kfac_tags._base.errors import ConvergenceWarning, warn
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
-from kfac_tags.curvature.bayes.linearised import Linearised
-from kfac_tags.curvature.bayes.spreads import (
+from kfac_tags.curvature.bayes.covariances import (
+    Covariance,
     FittedCurvature,
     Spectra,
-    Spread,
     by_element,
-    spread_of,
+    covariance_of,
 )
+from kfac_tags.curvature.bayes.linearised import Linearised
 from kfac_tags.estimation.per_example.squares import Parts
 from kfac_tags.kernels.products import matmul
 
@@ -50,14 +50,14 @@ class Fit(NamedTuple):
         """What turns the mean of the loss values into the negative log-likelihood."""
         return self.observations / (2 * self.variance)
 
-    def spread(self) -> Spread:
+    def covariance(self) -> Covariance:
         """The posterior's covariance."""
-        return spread_of(self.curvature, self.scale, self.priors)
+        return covariance_of(self.curvature, self.scale, self.priors)
 
     def spectra(self) -> Spectra:
         """The curvature's eigenvalues by layer, with the evidence's true first derivatives."""
         scale, priors = lax.stop_gradient((self.scale, self.priors))
-        found = spread_of(self.curvature, scale, priors).spectra()
+        found = covariance_of(self.curvature, scale, priors).spectra()
         return {name: (self.scale / scale * a, shares) for name, (a, shares) in found.items()}
 
     def norms(self) -> Parts:
@@ -95,10 +95,10 @@ def _best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array
         best = known / norms if per_layer else known.sum() / norms.sum()
         # Half a step, since a whole one may swing back and forth.
         new = jnp.clip(jnp.sqrt(priors * jnp.where(jnp.isnan(best), priors, best)), *_PRIOR_RANGE)
-        spread = (fit.total + known.sum() * variance) / fit.observations if noise else variance
-        spread = jnp.maximum(spread, jnp.finfo(spread.dtype).tiny ** 0.5)
-        change = jnp.abs(jnp.log(jnp.append(new / priors, spread / variance))).max()
-        return steps + 1, change, new, spread
+        misfit = (fit.total + known.sum() * variance) / fit.observations if noise else variance
+        misfit = jnp.maximum(misfit, jnp.finfo(misfit.dtype).tiny ** 0.5)
+        change = jnp.abs(jnp.log(jnp.append(new / priors, misfit / variance))).max()
+        return steps + 1, change, new, misfit
 
     given = jnp.stack([fit.priors[name] for name in names])
     first = given if per_layer else jnp.full_like(given, given.mean())
@@ -133,9 +133,9 @@ def tuned_in_place(fit: Fit, per_layer: bool, noise: bool) -> Fit:
 
 
 @meshes.compiled
-def _preconditioned(spread: Spread, vector: Array) -> Array:
-    layout: Layout = spread.layout
-    return layout.ravel(meshes.gathered(spread.times(layout.unravel(vector))))
+def _preconditioned(covariance: Covariance, vector: Array) -> Array:
+    layout: Layout = covariance.layout
+    return layout.ravel(meshes.gathered(covariance.times(layout.unravel(vector))))
 
 
 @meshes.compiled
@@ -190,7 +190,7 @@ class ModeSearch:
         step, _ = krylov.approximate_solution(
             lambda vector: fit.scale * products(vector[None])[0] + precisions * vector,
             -slopes,
-            functools.partial(_preconditioned, fit.spread()),
+            functools.partial(_preconditioned, fit.covariance()),
             _NEWTON_TOLERANCE,
             _MOST_PRODUCTS,
         )

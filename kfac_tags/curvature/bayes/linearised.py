@@ -17,13 +17,14 @@ from kfac_tags._base import meshes
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
-from kfac_tags.curvature.bayes.spreads import Eigenpairs, FittedCurvature
+from kfac_tags.curvature.bayes.covariances import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
 from kfac_tags.curvature.fitting import Fitted, Fitting
 from kfac_tags.curvature.joining import Weighted
 from kfac_tags.curvature.observations import Observations
 from kfac_tags.estimation.passes import probes
-from kfac_tags.estimation.passes.forward import Forward, times_weight
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import times_weight
 from kfac_tags.kernels.mapping import map_model
 
 BY_BLOCKS = ("kfac", "ekfac")  # the methods that keep the layers apart
@@ -41,12 +42,10 @@ class Linearised:
         self, fitting: Fitting, observations: Observations, first: Fitted, key: Array
     ) -> None:
         assert first.tally is not None
-        self._fitting, self._observations, self._first, self._key = (
-            fitting,
-            observations,
-            first,
-            key,
-        )
+        self._fitting = fitting
+        self._observations = observations
+        self._first = first
+        self._key = key
         self.layout, self._scale = first.operator.layout, reciprocal(first.tally.weights.sum())
         self._unravel = meshes.compiled(self.layout.unravel)
 

@@ -10,8 +10,8 @@ from jax import Array
 from kfac_tags._base.errors import check_choice, here
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
+from kfac_tags.curvature.bayes.covariances import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.bayes.linearised import Linearised
-from kfac_tags.curvature.bayes.spreads import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.operators import MAX_BASIS_BYTES, MOST_DECOMPOSED, check_rank
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
@@ -76,10 +76,8 @@ def most_exact(
     while is_normal and rank <= most:
         pairs = model.curvature("low_rank", rank)
         assert isinstance(pairs, Eigenpairs)
-        fall, rounding = (
-            pairs.values[-1] / pairs.values[0],
-            max(4 * jnp.finfo(layout.dtype).eps, 1e-9),
-        )
+        fall = pairs.values[-1] / pairs.values[0]
+        rounding = max(4 * jnp.finfo(layout.dtype).eps, 1e-9)
         if fall < rounding:
             return "low_rank", rank, pairs
         # Even if the spectrum went on falling exponentially, it would need this rank.

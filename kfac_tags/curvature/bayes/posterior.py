@@ -16,8 +16,13 @@ from kfac_tags._base import meshes
 from kfac_tags._base.errors import FallbackWarning, check_count, check_key, check_number, here, warn
 from kfac_tags._base.flags import lenient_methods
 from kfac_tags.curvature.bayes import evidence, predictive
+from kfac_tags.curvature.bayes.covariances import (
+    Covariance,
+    FittedCurvature,
+    covariance_of,
+    quadratic_form,
+)
 from kfac_tags.curvature.bayes.predictive import Centred, Predictive
-from kfac_tags.curvature.bayes.spreads import FittedCurvature, Spread, quadratic_form, spread_of
 from kfac_tags.curvature.operators import check_like
 from kfac_tags.kernels.products import widened
 from kfac_tags.tags.penalties import as_penalty
@@ -157,8 +162,8 @@ class Posterior:
         fit = evidence.tuned_in_place(fit, per_layer, noise)
         return self._changed(priors=fit.priors, variance=fit.variance)
 
-    def _spread(self) -> Spread:
-        return spread_of(self.curvature, self.count / (2 * self.variance), self.priors)
+    def _covariance(self) -> Covariance:
+        return covariance_of(self.curvature, self.count / (2 * self.variance), self.priors)
 
     def log_density(self, params: Any) -> Array:
         """`log p(params | data)`, over the leaves in the posterior. It can be differentiated.
@@ -194,7 +199,7 @@ class Posterior:
 
     @meshes.compiled
     def _sample(self, key: Array) -> dict[int, Array]:
-        leaves, moves = jax.tree.leaves(self.mean), meshes.gathered(self._spread().draw(key))
+        leaves, moves = jax.tree.leaves(self.mean), meshes.gathered(self._covariance().draw(key))
         return {i: (leaves[i] + a).astype(widened(leaves[i]).dtype) for i, a in moves.items()}
 
     def _of_outputs(
@@ -212,7 +217,7 @@ class Posterior:
             return jax.jit(functools.partial(predictive.evaluate, statistic, model, cutting))
 
         program = self._programs.get((statistic, model, cutting), make, model, (self.mean, x))
-        return program(self.mean, x, self._spread(), keys)
+        return program(self.mean, x, self._covariance(), keys)
 
     @functools.cached_property
     def _programs(self) -> Programs:
@@ -254,7 +259,7 @@ class Posterior:
 
     def covariance(self, model: Model, x: Any) -> Array:
         """The covariance of the linearised model's outputs, shaped `model(params, x).shape * 2`."""
-        return self._evaluate(predictive.covariance, model, predictive.Cutting(), x)
+        return self._evaluate(predictive.joint_covariance, model, predictive.Cutting(), x)
 
     def probabilities(
         self,

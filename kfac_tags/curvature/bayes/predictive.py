@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags._base import devices, meshes, paths
+from kfac_tags._base import manual_axes, meshes, paths
 from kfac_tags._base.errors import describe, here
-from kfac_tags.curvature.bayes.spreads import Spread, passes_at_once
+from kfac_tags.curvature.bayes.covariances import Covariance, passes_at_once
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.forward import Forward
@@ -46,14 +46,14 @@ def _outputs(forward: Forward) -> Array:
     return forward.value_and_grad()[1]
 
 
-def variances(forward: Forward, spread: Spread, _: None) -> Predictive:
+def variances(forward: Forward, covariance: Covariance, _: None) -> Predictive:
     """The outputs, and `J Σ Jᵀ` for each."""
-    return Predictive(_outputs(forward), spread.of_outputs(forward))
+    return Predictive(_outputs(forward), covariance.of_outputs(forward))
 
 
-def covariance(forward: Forward, spread: Spread, _: None) -> Array:
+def joint_covariance(forward: Forward, covariance: Covariance, _: None) -> Array:
     """`J Σ Jᵀ`, by a backward and a forward pass for each output."""
-    mean, layout = _outputs(forward), spread.layout
+    mean, layout = _outputs(forward), covariance.layout
     if (needed := mean.size**2 * layout.dtype.itemsize) > MAX_COVARIANCE_BYTES:
         raise ValueError(
             f"The covariance ({here()}) of {mean.size:,} outputs needs {needed / 2**30:,.1f} GiB, "
@@ -63,7 +63,7 @@ def covariance(forward: Forward, spread: Spread, _: None) -> Array:
 
     def column(output: Array) -> Array:
         one = jax.nn.one_hot(output, mean.size, dtype=layout.dtype).reshape(mean.shape)
-        direction = spread.times(forward.pull([(one,)])[0])
+        direction = covariance.times(forward.pull([(one,)])[0])
         return forward.push(direction)[0][0].ravel()
 
     found = map_model(column, jnp.arange(mean.size), passes_at_once(forward, layout.size))
@@ -71,15 +71,15 @@ def covariance(forward: Forward, spread: Spread, _: None) -> Array:
 
 
 def _over_draws(
-    forward: Forward, spread: Spread, keys: Array, of: Callable[[Array], Array]
+    forward: Forward, covariance: Covariance, keys: Array, of: Callable[[Array], Array]
 ) -> Array:
     """The mean `of` the change in the outputs, by a forward pass for each of `keys`."""
-    return add_up(lambda key: of(forward.push(spread.draw(key))[0][0]), keys) / len(keys)
+    return add_up(lambda key: of(forward.push(covariance.draw(key))[0][0]), keys) / len(keys)
 
 
-def sampled_variances(forward: Forward, spread: Spread, keys: Array) -> Predictive:
+def sampled_variances(forward: Forward, covariance: Covariance, keys: Array) -> Predictive:
     """The outputs, and an unbiased estimate of their variances."""
-    return Predictive(_outputs(forward), _over_draws(forward, spread, keys, jnp.square))
+    return Predictive(_outputs(forward), _over_draws(forward, covariance, keys, jnp.square))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +88,10 @@ class SampledProbabilities:
 
     axes: tuple[int, ...] | None
 
-    def __call__(self, forward: Forward, spread: Spread, keys: Array) -> Array:
+    def __call__(self, forward: Forward, covariance: Covariance, keys: Array) -> Array:
         link = functools.partial(jax.nn.softmax, axis=self.axes) if self.axes else jax.nn.sigmoid
         logits = _outputs(forward)
-        return _over_draws(forward, spread, keys, lambda change: link(logits + change))
+        return _over_draws(forward, covariance, keys, lambda change: link(logits + change))
 
 
 class Cutting(NamedTuple):
@@ -102,12 +102,12 @@ class Cutting(NamedTuple):
 
 
 def evaluate(
-    statistic: Callable[[Forward, Spread, Any], Any],
+    statistic: Callable[[Forward, Covariance, Any], Any],
     function: Callable[[Any, Any], Array],
     cutting: Cutting,
     params: Any,
     x: Any,
-    spread: Spread,
+    covariance: Covariance,
     keys: Array | None = None,
 ) -> Any:
     """A `statistic` of `function(params, x)`. With micro-batches, it is shaped like that."""
@@ -122,24 +122,26 @@ def evaluate(
             )
         return squared_error(out, 0.0).sum(), out
 
-    frozen = paths.others(spread.layout.trained, params)
+    frozen = paths.others(covariance.layout.trained, params)
     options = Options(has_aux=True, frozen=frozen, micro_batch_size=cutting.size)
     analyser = Analyser(loss, options, needs_blocks=False)
 
-    def run(params: Any, x: Any, spread: Spread, keys: Array | None) -> tuple[Any]:
+    def run(params: Any, x: Any, covariance: Covariance, keys: Array | None) -> tuple[Any]:
         # Inside `shard_map`, each device's outputs have gradients of their own.
-        axes = {axis for a in jax.tree.leaves(x) for axis in devices.varying(jax.typeof(a))}
-        params = jax.tree.map(lambda a: devices.vary(a, axes), params)
+        axes = {axis for a in jax.tree.leaves(x) for axis in manual_axes.varying(jax.typeof(a))}
+        params = jax.tree.map(lambda a: manual_axes.vary(a, axes), params)
 
         def of(part: Any) -> Any:
-            return statistic(Forward(analyser(params, part), params, part), spread, keys)
+            return statistic(Forward(analyser(params, part), params, part), covariance, keys)
 
         axis = _axis_to_join(analyser, params, x, cutting)
         return (
             of(x) if axis is None else _in_parts(of, analyser.micro_batches(params, x), x, axis),
         )
 
-    return meshes.automatic(run, 0)(params, analyser.loss.pack_batch(params, x), spread, keys)[0]
+    return meshes.automatic(run, 0)(params, analyser.loss.pack_batch(params, x), covariance, keys)[
+        0
+    ]
 
 
 def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> int | None:

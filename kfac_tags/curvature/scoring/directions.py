@@ -45,7 +45,11 @@ def truncated(layout: Layout, parts: Parts, rank: int | None) -> Direction:
 
 
 def _leading(matrix: Array, rank: int) -> LowRank:
-    """The eigenvectors of the smaller Gram matrix cost a fraction of a full decomposition."""
+    """The best approximation of `matrix` that has this `rank`.
+
+    It comes from the eigenvectors of the smaller Gram matrix, which cost a fraction of a singular
+    value decomposition.
+    """
     if matrix.shape[1] > matrix.shape[2]:
         left, right = _leading(matrix.mT, rank)
         return LowRank(right.mT, left.mT)

@@ -8,7 +8,8 @@ from jax import Array, lax
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.passes import by_example, probes
-from kfac_tags.estimation.passes.forward import Forward, times_weight
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import times_weight
 from kfac_tags.estimation.splitting.parts import own_batch
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tracer.tracing import can_compile
@@ -37,7 +38,10 @@ class ExampleLosses:
         self.faults = jnp.where(by_example.totals(forward, faults) > 0, jnp.nan, 1)
 
     def alone(self, analyser: Analyser, params: Any) -> Array:
-        """For each example, its loss as a batch of one over its term in the loss of this batch."""
+        """For each example, the factor from its share of this batch's loss to its loss alone.
+
+        For a mean over `n` examples, that is `n`. With masks it differs from example to example.
+        """
         forward = self.forward
         batch = own_batch(forward.batch)
         found = analyser.splitter(params, batch).examples

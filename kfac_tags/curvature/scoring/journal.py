@@ -116,7 +116,7 @@ class Journal:
         self._pending.clear()
 
     def _anywhere(self, batch: Any, holds: bool) -> bool:
-        """Hosts that score a batch together must all take the same turn, or one waits for ever."""
+        """Whether `holds` on any host. All must take the same branch, or one waits for ever."""
         if not meshes.spans_hosts((self._params, batch)):
             return holds
         return bool(multihost_utils.process_allgather(np.bool_(holds)).any())

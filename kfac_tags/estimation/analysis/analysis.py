@@ -22,7 +22,8 @@ from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.tags.families import Unknown
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer.dataflow import Flow, is_float
-from kfac_tags.tracer.graph import Graph, Node, Var, duplicate
+from kfac_tags.tracer.editing import duplicate
+from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.primitives import DEVICE_SUMS, LAYOUT, ORDINARY, is_linear
 
 
@@ -128,7 +129,7 @@ class Analysis:
         return axes.by_sample.intersection(self.layout.diagonals)
 
     @functools.cached_property
-    def pools_devices(self) -> bool:
+    def sums_over_devices(self) -> bool:
         """Whether the loss itself sums the values of the tagged losses over devices."""
         facts = self.match.facts
         after = facts.flow.downstream(t.outputs[0] for t in self.tags if is_inferred(t))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 from kfac_tags._base.errors import NoLossError, describe
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.graph_matcher.batch.examples import Examples, find_examples, raw_keys
@@ -20,6 +20,7 @@ from kfac_tags.tags.families import Score
 from kfac_tags.tags.primitives import with_role
 from kfac_tags.tracer import graph as graphs
 from kfac_tags.tracer.dataflow import prune
+from kfac_tags.tracer.editing import custom_calls, emit, open_calls
 from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.rules import has_tags
 from kfac_tags.tracer.tracing import Traced, trace
@@ -164,12 +165,12 @@ def _with_derivative_rules(
     def of_trained(transform: Callable[[Any, dict[int, Any]], Any], *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         trained = {i: leaves[i] for i in program.trained}
-        axes = {axis for a in trained.values() for axis in devices.varying(jax.typeof(a))}
+        axes = {axis for a in trained.values() for axis in manual_axes.varying(jax.typeof(a))}
 
         def scalar(chosen: dict[int, Any]) -> tuple[Any, Any]:
             given = jax.tree.unflatten(tree, [chosen.get(*leaf) for leaf in enumerate(leaves)])
             result = loss(*given)
-            return devices.vary(result[0] if options.has_aux else result, axes), result
+            return manual_axes.vary(result[0] if options.has_aux else result, axes), result
 
         return transform(scalar, trained)
 
@@ -194,11 +195,11 @@ def _with_derivative_rules(
 
 def _with_calls_opened(program: Program) -> Program:
     """Puts bodies in the place of the calls with custom derivatives that hide a loss or a layer."""
-    if not any(map(_hides_in(program), graphs.custom_calls(program.graph))):
+    if not any(map(_hides_in(program), custom_calls(program.graph))):
         return program
     graph = pruned(program.source.graph()) if program.from_rule else program.source.graph()
     opened = dataclasses.replace(program, graph=graph)
-    while graphs.open_calls(graph, _hides_in(opened)):
+    while open_calls(graph, _hides_in(opened)):
         opened = dataclasses.replace(program, graph=pruned(graph))
     return opened
 
@@ -214,8 +215,8 @@ def _with_residuals(program: Program) -> Program:
         roles, nodes = list(tag.params["roles"]), tag.inputs[0].graph.nodes
         at, target = roles.index("input"), roles.index("targets")
         made: list[Node] = []
-        residual = graphs.emit(jnp.subtract, [tag.inputs[at], tag.inputs[target]], tag, made)
-        tag.inputs[target] = graphs.emit(lambda a: jnp.zeros_like(a), [residual], tag, made)
+        residual = emit(jnp.subtract, [tag.inputs[at], tag.inputs[target]], tag, made)
+        tag.inputs[target] = emit(lambda a: jnp.zeros_like(a), [residual], tag, made)
         # The first operand is what the tag returns, so it stays.
         tag.inputs[at : at + 1] = [residual] if at else [tag.inputs[0], residual]
         tag.params = tag.params | {"roles": tuple(roles if at else ["result", *roles])}

@@ -28,7 +28,7 @@ def merge(like: Any, parts: list[Any], shares: Array) -> Any:
         if not jnp.issubdtype(whole.dtype, jnp.floating):
             return stacks[-1][-1]
         weights = shares.reshape(-1, *[1] * whole.ndim)
-        terms = jnp.where(weights == 0, 0, weights * jnp.concatenate(stacks))
-        return terms.sum(0).astype(whole.dtype)
+        weighted = jnp.where(weights == 0, 0, weights * jnp.concatenate(stacks))
+        return weighted.sum(0).astype(whole.dtype)
 
     return jax.tree.map_with_path(leaf, like, *parts)

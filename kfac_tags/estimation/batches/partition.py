@@ -15,7 +15,7 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.splitting.divisors import SUM, Weight
 from kfac_tags.estimation.splitting.parts import Located, Part, PartProgram, WholeSums
 from kfac_tags.estimation.splitting.splitter import Splitter
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.running.interpreter import run
 
 Index = Array | int  # the number of a part
 
@@ -25,7 +25,11 @@ Index = Array | int  # the number of a part
 )
 @dataclasses.dataclass(frozen=True)
 class Whole:
-    """What is known of the batch that holds all those of a stream. It may be nothing yet."""
+    """What is known of the one batch that would hold all those of a stream.
+
+    It is empty if one reading of the stream is enough. Otherwise a first reading has found the
+    number of `examples`, and the `totals` that the loss divides by.
+    """
 
     examples: int | None = None
     totals: WholeSums = dataclasses.field(default_factory=dict)
@@ -102,7 +106,7 @@ class Partition:
         self, choose: Callable[[PartProgram], Any], across: Callable[[Any], Any], shards: int
     ) -> WholeSums:
         totals = WholeSums()
-        for numbers in choose(self._program).pooling.rounds:
+        for numbers in choose(self._program).separation.rounds:
             totals |= across(
                 self._sums(choose, numbers, totals, self.splitter.examples.size * shards)
             )
@@ -111,7 +115,10 @@ class Partition:
     def _sums(
         self, choose: Callable[[PartProgram], Any], numbers: list[int], known: WholeSums, total: int
     ) -> WholeSums:
-        """This device's share of some sums of `total` examples. XLA drops all other work."""
+        """This device's share of the sums with these `numbers`, in a batch of `total` examples.
+
+        It runs the whole loss, and the compiler drops all that those sums do not need.
+        """
 
         def of_part(index: Index, size: int) -> tuple[None, WholeSums]:
             assert self.plan.programs
@@ -130,7 +137,7 @@ class Partition:
 
     def round(self, number: int) -> WholeSums:
         """This batch's share of the totals that a stream finds in its pass of that `number`."""
-        numbers, total = self._program.scalar.pooling.rounds[number], self._whole.examples
+        numbers, total = self._program.scalar.separation.rounds[number], self._whole.examples
         assert total is not None
         return self.devices.sum(self._sums(lambda p: p.scalar, numbers, self._totals, total))
 
@@ -165,9 +172,9 @@ class Partition:
         """The `aux` of this device's batch, from stacks of what its micro-batches gave."""
         aux, (each, sums) = self._program.aux, zip(*stacks)
         assert aux is not None
-        pooling, shares = aux.pooling, np.array(self.plan.sizes) / self.splitter.examples.size
+        separation, shares = aux.separation, np.array(self.plan.sizes) / self.splitter.examples.size
         totals = {i: aux.combined(i, own, shares) for i, own in enumerate(zip(*sums))}
-        pooled = iter(
+        summed = iter(
             aux.head(jax.tree.leaves((self.params, self.batch)), totals, without_effects={})
         )
         columns = zip(*each)
@@ -176,8 +183,8 @@ class Partition:
             moved = (jnp.moveaxis(a, 0, axis) for a in next(columns))
             return jnp.concatenate([lax.collapse(a, axis, axis + 2) for a in moved], axis)
 
-        axes = (pooling.growth.axes[var] for var in pooling.results)
-        leaves = [joined(own[0]) if own else next(pooled) for own in axes]
+        axes = (separation.growth.axes[var] for var in separation.results)
+        leaves = [joined(own[0]) if own else next(summed) for own in axes]
         return self._program.result.unflatten([None, *leaves])[1]
 
     def weight(self, count: Any, dtype: Any) -> Weight:
@@ -198,11 +205,9 @@ class Partition:
         return Weight(divisor.of_total(divisor.in_values(used)), divisor.in_values(own))
 
     def _total_as_written(self) -> Array:
-        """The divisor's total in a loss that pools the devices itself."""
+        """The divisor's total in a loss that sums over the devices itself."""
         assert self._divisor is not None
         located = self.splitter.located
-        var, args = (
-            located.sums[self._divisor.totals[0]],
-            jax.tree.leaves((self.params, self.batch)),
-        )
+        var = located.sums[self._divisor.totals[0]]
+        args = jax.tree.leaves((self.params, self.batch))
         return self.devices.sum(run(located.graph, args, read=[var], without_effects={})[1][var])

@@ -20,9 +20,9 @@ from kfac_tags.estimation.batches.partition import Index, Partition, Whole
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.splitting.divisors import Weight
-from kfac_tags.estimation.splitting.pooling import uses_collectives
-from kfac_tags.tracer import effects
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.estimation.splitting.separability import uses_collectives
+from kfac_tags.tracer.running import effects
+from kfac_tags.tracer.running.interpreter import run
 
 Means = TypeVar("Means")
 Sums = TypeVar("Sums")
@@ -73,7 +73,10 @@ class SplitBatch:
         return batch
 
     def keeping(self, with_effects: bool = True) -> "SplitBatch":
-        """A copy that runs its forward pass now and reuses it, unless it has micro-batches."""
+        """A copy that runs its forward pass now, so that all later passes share it.
+
+        With micro-batches, nothing can be kept, and each later pass runs the model again.
+        """
         batch = copy.copy(self)
         if self._plan.count == 1:
             batch.kept = (self.with_effects() if with_effects else self).first()
@@ -145,7 +148,7 @@ class SplitBatch:
         return self._parts.weight(count, self.analysis.layout.dtype)
 
     def unit(self, forward: Forward) -> Any:
-        """What a part's loss weighs in its stream, before the last division."""
+        """The weight of a part's loss in its stream, before the division by all weights."""
         if self._parts.is_split and not self._plan.programs:
             return forward.count
         return self.weight(forward.count).of_batch * forward.share
@@ -211,7 +214,7 @@ class SplitBatch:
         elif self.devices.axes and uses_collectives(analysis.original):
             parts = self.devices.count
         forward = Forward(analysis, params, batch, self._without_effects, parts, share)
-        if not (self.devices.axes and self.analysis.pools_devices):
+        if not (self.devices.axes and self.analysis.sums_over_devices):
             return forward
         # The loss has weighed the devices already.
         return forward.replace(count=self.devices.sum(forward.count) / self.devices.count)

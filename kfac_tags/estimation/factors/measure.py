@@ -27,8 +27,8 @@ from kfac_tags.kernels import patches
 from kfac_tags.kernels.reductions import total
 
 
-class _Term(NamedTuple):
-    """The uses of a matrix that lie the same way round, and so share one pair of sums."""
+class _Pair(NamedTuple):
+    """One pair of factors, and the uses that add to it: all of a matrix's in one orientation."""
 
     name: str  # of the block
     matrix: Matrix
@@ -40,8 +40,8 @@ class _Term(NamedTuple):
 class _Backward(NamedTuple):
     """What backward passes contribute. Those of several passes add up."""
 
-    outputs: list[Array]  # the output factor of each term
-    reached: list[Array]  # for each use in a term, [row, group]: whether its cotangent is not 0
+    outputs: list[Array]  # the output factor of each pair
+    reached: list[Array]  # for each use in a pair, [row, group]: whether its cotangent is not 0
     diagonals: Leaves
 
 
@@ -85,18 +85,20 @@ class _Meter:
         self.match, self.layout = analysis.match, layout
         self.reduced, self.dtype = analysis.batch_axes.reduced, analysis.layout.dtype
         wanted = {block.name: block.forms for block in layout.blocks}
-        self.terms = [
-            _Term(block.name, matrix, uses, *forms)
+        self.pairs = [
+            _Pair(block.name, matrix, uses, *forms)
             for matrix, block in zip(self.match.matrices, analysis.layout.blocks)
             if block.name in wanted
-            for uses, forms in zip(matrix.terms, (wanted[block.name], wanted[block.name][::-1]))
+            for uses, forms in zip(
+                matrix.orientations, (wanted[block.name], wanted[block.name][::-1])
+            )
         ]
-        self.uses = [use for term in self.terms for use in term.uses]
+        self.uses = [use for pair in self.pairs for use in pair.uses]
         self.by_sample = analysis.by_sample.intersection(layout.diagonals)
 
     def backward(self, gradient: Leaves, sites: Sites) -> _Backward:
         return _Backward(
-            [self._gram(term.output_form, self._output_rows(term, sites)) for term in self.terms],
+            [self._gram(pair.output_form, self._output_rows(pair, sites)) for pair in self.pairs],
             [(rows.outputs(use, sites[use.y]) != 0).any(-1) for use in self.uses],
             self._diagonals(gradient, sites),
         )
@@ -104,12 +106,12 @@ class _Meter:
     def finish(self, backward: _Backward, means: Iterable[centring.MeanScore]) -> Measurement:
         layout = self.layout
         masks = counted_rows(self.forward, dict(zip(self.uses, backward.reached)))
-        counts = [self._count(term, masks) for term in self.terms]
-        inputs = [self._input_factor(term, masks) for term in self.terms]
+        counts = [self._count(pair, masks) for pair in self.pairs]
+        inputs = [self._input_factor(pair, masks) for pair in self.pairs]
         diagonals = {i: jnp.zeros(layout.shapes[i], self.dtype) for i in layout.diagonals}
         scores = [self._scores(mean, counts) for mean in means]
-        totals = [self._input_rows(t, masks, 1).sum(0, self.dtype) for t in self.terms if scores]
-        masses = [self._row_weights(term, masks) for term in self.terms]
+        totals = [self._input_rows(t, masks, 1).sum(0, self.dtype) for t in self.pairs if scores]
+        masses = [self._row_weights(pair, masks) for pair in self.pairs]
         counts = [count if a is None else a.sum(0) for count, a in zip(counts, masses)]
         return Measurement(
             Means(
@@ -121,23 +123,23 @@ class _Meter:
         )
 
     def _by_block(self, arrays: list[Array]) -> dict[str, tuple[Array, ...]]:
-        """One array for each term, by the name of its block."""
+        """One array for each pair, by the name of its block."""
         blocks: dict[str, tuple[Array, ...]] = collections.defaultdict(tuple)
-        for term, array in zip(self.terms, arrays):
-            blocks[term.name] += (array,)
+        for pair, array in zip(self.pairs, arrays):
+            blocks[pair.name] += (array,)
         return dict(blocks)
 
-    def _pool(self, term: _Term, of: Callable[[Use], Array]) -> Array:
-        """Concatenates the rows that `of` gives for each use of a term.
+    def _joined(self, pair: _Pair, of: Callable[[Use], Array]) -> Array:
+        """Concatenates the rows that `of` gives for each use of a pair.
 
         Under sharing="reduce", the rows of one example are added up first.
         """
         reduced = [
             rows.by_example(of(use), self.reduced[use]).sum(1)
-            for use in term.uses
+            for use in pair.uses
             if use in self.reduced
         ]
-        rest = [of(use) for use in term.uses if use not in self.reduced]
+        rest = [of(use) for use in pair.uses if use not in self.reduced]
         return jnp.concatenate(
             [functools.reduce(operator.add, reduced), *rest] if reduced else rest
         )
@@ -145,36 +147,36 @@ class _Meter:
     def _gram(self, form: Form, read: Array) -> Array:
         return form.gram(meshes.by_groups(read))
 
-    def _row_dtype(self, term: _Term, use: Use, array: Array) -> Any:
+    def _row_dtype(self, pair: _Pair, use: Use, array: Array) -> Any:
         """Rows stay in bfloat16 if nothing is computed from them but their products."""
-        is_plain = use not in self.reduced and all(a is None for a in term.matrix.slopes[use])
+        is_plain = use not in self.reduced and all(a is None for a in pair.matrix.slopes[use])
         is_narrow = (array.dtype, self.dtype) == (jnp.bfloat16, jnp.float32)
         return array.dtype if is_plain and is_narrow else self.dtype
 
-    def _output_rows(self, term: _Term, sites: Sites) -> Array:
+    def _output_rows(self, pair: _Pair, sites: Sites) -> Array:
         def of(use: Use) -> Array:
-            dtype = self._row_dtype(term, use, sites[use.y])
-            return rows.cotangents(term.matrix, use, sites[use.y], dtype)
+            dtype = self._row_dtype(pair, use, sites[use.y])
+            return rows.cotangents(pair.matrix, use, sites[use.y], dtype)
 
-        return self._pool(term, of)
+        return self._joined(pair, of)
 
-    def _input_rows(self, term: _Term, masks: Masks, power: float = 0.5) -> Array:
+    def _input_rows(self, pair: _Pair, masks: Masks, power: float = 0.5) -> Array:
         """The layer's inputs, with zeros for padding, times a `power` of their samples' weights."""
 
         def of(use: Use) -> Array:
             inputs = rows.inputs(use, self.forward.input_of(use))
-            features = rows.features(term.matrix, use, inputs, self._row_dtype(term, use, inputs))
+            features = rows.features(pair.matrix, use, inputs, self._row_dtype(pair, use, inputs))
             return jnp.where(masks[use][..., None], features, 0)
 
-        pooled = self._pool(term, of)
-        if any(use in self.reduced for use in term.uses):
-            pooled *= reciprocal(self._repeats(term, masks))[..., None]
-        weights = self._row_weights(term, masks)
-        return pooled if weights is None else pooled * weights[..., None] ** power
+        joined = self._joined(pair, of)
+        if any(use in self.reduced for use in pair.uses):
+            joined *= reciprocal(self._repeats(pair, masks))[..., None]
+        weights = self._row_weights(pair, masks)
+        return joined if weights is None else joined * weights[..., None] ** power
 
-    def _row_weights(self, term: _Term, masks: Masks) -> Array | None:
+    def _row_weights(self, pair: _Pair, masks: Masks) -> Array | None:
         """The weight [row, group] of each row's sample, or None if all samples weigh the same."""
-        own = {use: row_weights(self.forward, use) for use in term.uses}
+        own = {use: row_weights(self.forward, use) for use in pair.uses}
         if all(a is None for a in own.values()):
             return None
 
@@ -182,21 +184,21 @@ class _Meter:
             weights, mask = own[use], masks[use].astype(self.dtype)
             return mask if weights is None else mask * weights[:, None]
 
-        return self._pool(term, of) * reciprocal(self._repeats(term, masks))
+        return self._joined(pair, of) * reciprocal(self._repeats(pair, masks))
 
-    def _repeats(self, term: _Term, masks: Masks) -> Array:
-        return self._pool(term, lambda use: masks[use].astype(self.dtype))
+    def _repeats(self, pair: _Pair, masks: Masks) -> Array:
+        return self._joined(pair, lambda use: masks[use].astype(self.dtype))
 
-    def _count(self, term: _Term, masks: Masks) -> Array:
-        return (self._repeats(term, masks) > 0).sum(0).astype(self.dtype)
+    def _count(self, pair: _Pair, masks: Masks) -> Array:
+        return (self._repeats(pair, masks) > 0).sum(0).astype(self.dtype)
 
-    def _input_factor(self, term: _Term, masks: Masks) -> Array:
-        if self._row_weights(term, masks) is not None:
-            return self._gram(term.input_form, self._input_rows(term, masks))
-        matrix, parts, rest = term.matrix, [], []
-        for use in term.uses:
+    def _input_factor(self, pair: _Pair, masks: Masks) -> Array:
+        if self._row_weights(pair, masks) is not None:
+            return self._gram(pair.input_form, self._input_rows(pair, masks))
+        matrix, parts, rest = pair.matrix, [], []
+        for use in pair.uses:
             x, expands = self.forward.input_of(use), use not in self.reduced
-            plain = expands and term.input_form is Dense and matrix.slopes[use][0] is None
+            plain = expands and pair.input_form is Dense and matrix.slopes[use][0] is None
             if expands and rows.is_lookup(use):
                 parts.append(self._lookups(matrix, use, masks[use]))
             elif plain and patches.is_suited(use.kind, x.shape, masks[use]):
@@ -205,8 +207,8 @@ class _Meter:
             else:
                 rest.append(use)
         if rest:
-            read = self._input_rows(term._replace(uses=rest), masks)
-            parts.append(self._gram(term.input_form, read))
+            read = self._input_rows(pair._replace(uses=rest), masks)
+            parts.append(self._gram(pair.input_form, read))
         return functools.reduce(operator.add, parts)
 
     def _lookups(self, matrix: Matrix, use: Use, mask: Array) -> Array:
@@ -238,7 +240,7 @@ class _Meter:
         if not self.layout.diagonals:
             return
         # Passes have independent signs or columns, so the square of the batch's total gradient
-        # has no cross terms between examples on average.
+        # has no cross pairs between examples on average.
         for leaf in sorted({*self.match.refused, *self.match.generic} - self.by_sample):
             yield leaf, gradient[leaf].astype(self.dtype) ** power
         examples: dict[int, Any] = collections.defaultdict(int)
@@ -270,8 +272,8 @@ class _Meter:
             return grads.sum(0, self.dtype) * (1 if is_shared else jnp.sqrt(samples))
 
         outputs = [
-            jnp.sqrt(reciprocal(count))[:, None] * summed(self._output_rows(term, mean.sites))
-            for term, count in zip(self.terms, counts)
+            jnp.sqrt(reciprocal(count))[:, None] * summed(self._output_rows(pair, mean.sites))
+            for pair, count in zip(self.pairs, counts)
         ]
         diagonals, kept = collections.defaultdict(list), mean.weights.size * reciprocal(samples)
         for leaf, part in self._parts(

@@ -13,13 +13,13 @@ from kfac_tags.blocks.centring import centred
 from kfac_tags.blocks.statistics import FORMAT, EstimatorState, Sums
 from kfac_tags.estimation.passes.centring import per_root_mass
 
-Terms = dict[str, tuple[Array, ...]]  # one array for each term of each block
+ByBlock = dict[str, tuple[Array, ...]]  # one array for each orientation of each block
 
 
 class Scores(NamedTuple):
     """The mean score of one centred density."""
 
-    outputs: Terms  # [group, out]
+    outputs: ByBlock  # [group, out]
     diagonals: dict[str, list[Array]]  # one for each use
     mass: Array  # the sum of the samples' weights
 
@@ -27,7 +27,7 @@ class Scores(NamedTuple):
 class Means(NamedTuple):
     """What is averaged over the parts, as their losses are."""
 
-    outputs: Terms  # the output factors
+    outputs: ByBlock  # the output factors
     diagonals: dict[str, Array]
     scores: list[Scores]
 
@@ -36,9 +36,9 @@ class RowSums(NamedTuple):
     """What is added up over the parts."""
 
     weight: Array  # the loss values of non-zero weight
-    inputs: Terms  # the outer products of the input rows
-    rows: Terms  # their number
-    totals: Terms  # the input rows themselves, if a density is centred
+    inputs: ByBlock  # the outer products of the input rows
+    rows: ByBlock  # their number
+    totals: ByBlock  # the input rows themselves, if a density is centred
 
 
 class Measurement(NamedTuple):
@@ -52,7 +52,7 @@ class Measurement(NamedTuple):
         (outputs, diagonals, scores), (weight, inputs, rows, totals) = self
         scores = [per_root_mass(score, score.mass) for score in scores]
 
-        def term(name: str, i: int) -> Sums:
+        def orientation(name: str, i: int) -> Sums:
             sums = Sums(inputs[name][i], outputs[name][i], rows[name][i])
             for score in scores:
                 mean = per_group(totals[name][i], jnp.sqrt(reciprocal(sums.rows)))
@@ -66,6 +66,9 @@ class Measurement(NamedTuple):
         return EstimatorState(
             jnp.asarray(FORMAT, jnp.int32),
             weight,
-            {name: tuple(term(name, i) for i in range(len(each))) for name, each in rows.items()},
+            {
+                name: tuple(orientation(name, i) for i in range(len(each)))
+                for name, each in rows.items()
+            },
             {name: diagonal(name) for name in diagonals},
         )

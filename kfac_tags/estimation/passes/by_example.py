@@ -62,7 +62,7 @@ def positions(forward: Forward, values: list[Array]) -> Array:
 
 
 def value_slopes(forward: Forward, cotangents: Cotangents, direction: Leaves) -> list[Array]:
-    """For each loss, the product of each value's gradient with `direction`, in forward mode."""
+    """For each loss, the slope of each of its values along `direction`."""
     return inner(forward, cotangents, forward.push(direction))
 
 

@@ -16,7 +16,8 @@ from jax import Array
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.passes.by_example import Cotangents
-from kfac_tags.estimation.passes.forward import Forward, Sites, coloured
+from kfac_tags.estimation.passes.forward import Forward, Sites
+from kfac_tags.estimation.passes.whitening import coloured
 from kfac_tags.tags.families import Loss, Score
 
 

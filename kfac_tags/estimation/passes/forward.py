@@ -10,20 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 from kfac_tags._base.numerics import quotient
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Purpose
+from kfac_tags.estimation.passes.whitening import times_weight
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tags.families import Loss, Score, Unknown
-from kfac_tags.tracer import effects
-from kfac_tags.tracer.forward_mode import forward_modes
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.interpreter import run, zero_taps
 from kfac_tags.tracer.products import loss_variables, read_loss
+from kfac_tags.tracer.running import effects
+from kfac_tags.tracer.running.forward_mode import forward_modes
+from kfac_tags.tracer.running.interpreter import run, zero_taps
 from kfac_tags.tracer.tracing import can_compile
 
 Sites = dict[Var, Array]  # the cotangent of each layer's output
@@ -63,7 +64,9 @@ class Forward:
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
         self._without_effects = without_effects
         self._before = effects.snapshot(analysis.original, self._args)
-        self._axes = {axis for a in self.params.values() for axis in devices.varying(jax.typeof(a))}
+        self._axes = {
+            axis for a in self.params.values() for axis in manual_axes.varying(jax.typeof(a))
+        }
         uses = analysis.match.uses + derived.uses(derived.of_leaf)
         inferred = [t for t in analysis.tags if is_inferred(t)]
         self._ends = loss_inputs(analysis.tags)
@@ -77,7 +80,7 @@ class Forward:
             outputs, values = self._run_first(analysis.graph, params, taps=tapped, read=read)
             # A scalar that the loss has averaged over devices is each device's own, as under pmap.
             ends = outputs[:1], [values[v] for v in self._ends]
-            own = jax.tree.map(lambda a: devices.vary(a, self._axes), ends)
+            own = jax.tree.map(lambda a: manual_axes.vary(a, self._axes), ends)
             return own, (outputs, [values[v] for v in read])
 
         taps = zero_taps(self._sites)
@@ -109,7 +112,7 @@ class Forward:
         return run(graph, args, **options)
 
     def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
-        """The run that gives the loss is the one that has the effects."""
+        """Runs `graph` for the first time. If it gives the loss, this run has the effects."""
         has_effects = graph is self.analysis.original and not self._without_effects
         return self.run(
             graph,
@@ -131,7 +134,7 @@ class Forward:
 
     def like_params(self, leaves: Leaves) -> Leaves:
         """`leaves` with the types of the parameters."""
-        return {i: devices.typed_like(leaves[i], a) for i, a in self.params.items()}
+        return {i: manual_axes.typed_like(leaves[i], a) for i, a in self.params.items()}
 
     def _backward(self, scalar: float, cotangents: Sequence[Any]) -> tuple[Leaves, Sites]:
         seed = [jnp.full_like(value, scalar) for value in self._scalar]
@@ -201,7 +204,7 @@ class Forward:
 
             def scalar(params: Leaves) -> tuple[Array, list[Any]]:
                 outputs = self._run_first(analysis.original, params)[0]
-                return devices.vary(outputs[0], self._axes), outputs
+                return manual_axes.vary(outputs[0], self._axes), outputs
 
             grads, outputs = jax.grad(scalar, has_aux=True)(self.params)
         result = jax.tree.unflatten(jax.tree.structure(analysis.program.result), outputs)
@@ -215,7 +218,7 @@ class Forward:
         def scalar(taps: list[Array]) -> Array:
             tapped = dict(zip(ends, taps))
             outputs = self.run(self.analysis.graph, self.params, taps=tapped, reverse=True)[0]
-            return devices.vary(outputs[0], self._axes)
+            return manual_axes.vary(outputs[0], self._axes)
 
         if slopes := _slopes(tag):
             found = [self.cotangents[slopes]]
@@ -229,7 +232,7 @@ class Forward:
     def pull(self, cotangents: Sequence[Sequence[Array]]) -> tuple[Leaves, Sites]:
         """The cotangents of the parameters and the layers' outputs, from those of each loss."""
         flat = [a for per_loss in cotangents for a in per_loss]
-        return self._backward(0, list(map(devices.typed_like, flat, self._inputs)))
+        return self._backward(0, list(map(manual_axes.typed_like, flat, self._inputs)))
 
     def push(self, direction: Leaves, reports: bool = True) -> list[tuple[Array, ...]]:
         """How the inputs of each loss change along `direction`.
@@ -282,30 +285,3 @@ def has_given_weights(loss: Loss) -> bool:
 def _slopes(tag: Node) -> Var | None:
     """The zero whose cotangent gives the targets of a loss that the matcher has found."""
     return tag.found.slopes if tag.found else None
-
-
-def times_weight(weight: Array, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Arrays shaped like a loss's inputs, times one `weight` for each of its values.
-
-    A value of weight zero gives zero, whatever its padding holds.
-    """
-    spread = lax.expand_dims(weight, range(weight.ndim, arrays[0].ndim))
-    return tuple(jnp.where(spread == 0, 0, spread * a) for a in arrays)
-
-
-def weighted(loss: Loss, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Arrays shaped like a loss's inputs, times the root of each value's weight."""
-    return times_weight(jnp.sqrt(loss.weight), arrays)
-
-
-def whitened(loss: Loss, changes: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Tangents whose squared length is their quadratic form in the loss's curvature."""
-    root = jax.linear_transpose(
-        lambda z: loss.family.root(loss.inputs, loss.targets, z), loss.inputs
-    )
-    return weighted(loss, root(changes)[0])
-
-
-def coloured(loss: Loss, noise: Sequence[Array]) -> tuple[Array, ...]:
-    """The transpose of `whitened`: white `noise` gets the loss's curvature as its covariance."""
-    return weighted(loss, loss.family.root(loss.inputs, loss.targets, tuple(noise)))

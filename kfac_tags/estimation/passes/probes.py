@@ -15,7 +15,8 @@ from jax import Array
 
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.passes.by_example import Cotangents, scaled
-from kfac_tags.estimation.passes.forward import Forward, coloured, weighted
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import coloured, weighted
 from kfac_tags.graph_matcher.batch.axes import Subaxis
 from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.kernels.mapping import add_up
@@ -63,7 +64,7 @@ def _passes(parts: AxisParts | None) -> int:
 
 
 def example_parts(shape: tuple[int, ...], subaxis: Subaxis | None) -> AxisParts:
-    """Only the examples share a pass."""
+    """`shape` as [before, example, after], of which only the examples share a backward pass."""
     size = subaxis.size if subaxis else 1
     inner = subaxis.stride * math.prod(shape[subaxis.axis + 1 :]) if subaxis and size > 1 else 1
     return [(math.prod(shape) // (size * inner), False), (size, True), (inner, False)]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.passes.forward import Forward, Sites
 from kfac_tags.estimation.per_example import rows
@@ -64,5 +64,5 @@ class SampleGradients:
         for use, own in zip(self._uses, of_uses):
             for i, part in rows.gradient(use, shapes, self._dtype, own).items():
                 sums[i] += part if jnp.iscomplexobj(sums[i]) else part.real
-        (found,) = self._pull(list(map(devices.typed_like, sums, self._values)))
+        (found,) = self._pull(list(map(manual_axes.typed_like, sums, self._values)))
         return {i: a.astype(self._dtype) for i, a in found.items()}

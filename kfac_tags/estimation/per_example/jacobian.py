@@ -19,7 +19,8 @@ from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.by_example import Cotangents
-from kfac_tags.estimation.passes.forward import Forward, Sites, coloured, whitened
+from kfac_tags.estimation.passes.forward import Forward, Sites
+from kfac_tags.estimation.passes.whitening import coloured, whitened
 from kfac_tags.estimation.per_example import rows
 from kfac_tags.estimation.per_example.by_sample import SampleGradients
 from kfac_tags.graph_matcher.facts import loss_inputs
@@ -170,7 +171,7 @@ class Jacobian:
         return a, b
 
     def _loose(self, leaves: list[int]) -> Array:
-        """The columns of `O` that belong to these `leaves`."""
+        """The columns of `O` for these `leaves`, by a pass for each column or for each row."""
         zeros = {i: jnp.zeros_like(a, self._dtype) for i, a in self._forward.params.items()}
         flat, unravel = ravel_pytree({i: zeros[i] for i in leaves})
 

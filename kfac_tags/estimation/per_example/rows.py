@@ -79,7 +79,7 @@ def sides(matrix: Matrix, use: Use, rows: Rows, dtype: Any) -> tuple[Array, Arra
     assert rows.inputs is not None
     x = features(matrix, use, rows.inputs, dtype)
     g = times(rows.cotangents.astype(dtype), matrix.slopes[use][1])
-    return (x, g) if use in matrix.terms[0] else (g, x)
+    return (x, g) if use in matrix.orientations[0] else (g, x)
 
 
 def gradient(use: Use, shapes: Sequence[Shape], dtype: Any, rows: Rows) -> Leaves:

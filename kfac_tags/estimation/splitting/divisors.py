@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_tags.estimation.splitting.pooling import Pooling
 from kfac_tags.estimation.splitting.scaling import ONE, Multiplier
+from kfac_tags.estimation.splitting.separability import Separation
 from kfac_tags.tracer.fragments import Fragment
 
 
@@ -31,7 +31,7 @@ class Divisor:
         values: the loss values of an example.
         scales_penalty: whether a penalty would not count just once in a weighted mean of batches.
         totals: the numbers of the sums that are that total.
-        terms: the terms that an example adds to it.
+        summands: the summands that an example adds to it.
         function: gives the divisor from it, to the power of `sign`.
     """
 
@@ -39,22 +39,22 @@ class Divisor:
     values: float
     scales_penalty: bool
     totals: tuple[int, ...] = ()
-    terms: float = 1
+    summands: float = 1
     function: Fragment | None = None
     sign: int = 1
 
     def stand_in(self, total: Array, examples: int) -> Array:
-        """The total that a batch is run with. Its own would lose the sums if it were 0."""
-        return jnp.where(total <= 0, self.terms * examples, total).astype(total.dtype)
+        """The total to run a batch with: its own, unless that is 0, as for a batch of padding."""
+        return jnp.where(total <= 0, self.summands * examples, total).astype(total.dtype)
 
     def in_values(self, total: Array) -> Array:
-        return total.reshape(()) * (self.values / self.terms)
+        return total.reshape(()) * (self.values / self.summands)
 
     def of_total(self, in_values: Array) -> Array:
         """The divisor for a total. Both are in units of loss values."""
         if self.function is None:
             return in_values
-        like, unit = self.function.inputs[0], self.values / self.terms
+        like, unit = self.function.inputs[0], self.values / self.summands
         total = (in_values / unit).reshape(like.shape)
         if self.function.nodes:
             is_count = jnp.issubdtype(like.dtype, jnp.integer)
@@ -62,10 +62,10 @@ class Divisor:
         return unit * total.reshape(()).astype(in_values.dtype) ** self.sign
 
 
-def find_divisor(pooling: Pooling, values: float) -> Divisor:
+def find_divisor(separation: Separation, values: float) -> Divisor:
     """The divisor of a loss with so many `values` for each example."""
-    scaling = pooling.scaling
-    found, scales = scaling[pooling.results[0]], scaling.scales_offset
+    scaling = separation.scaling
+    found, scales = scaling[separation.results[0]], scaling.scales_offset
     if found == ONE:
         return Divisor("nothing", values, True)
     if found == Multiplier(-1):
@@ -73,12 +73,12 @@ def find_divisor(pooling: Pooling, values: float) -> Divisor:
     if found is None or found.total is None or found.power:
         return Divisor("several", values, True)
     root = scaling.roots[found.total]
-    roots = (own.var if scaling.roots.get(own.var) is own.var else None for own in pooling.sums)
+    roots = (own.var if scaling.roots.get(own.var) is own.var else None for own in separation.sums)
     same = tuple(i for i, var in enumerate(roots) if var and scaling.is_same(var, root))
-    node = pooling.sums[same[0]].node
-    if pooling.sums[same[0]].kind != "sum":
+    node = separation.sums[same[0]].node
+    if separation.sums[same[0]].kind != "sum":
         return Divisor("several", values, True)
-    terms = values if node.bodies else node.inputs[0].size / pooling.growth.size
-    function = Fragment.of(found.total, root, pooling.growth.flow.producer.get, lambda _: True)
-    scales |= pooling.results[0] in scaling.offset
-    return Divisor("total", values, scales, same, terms, function, -found.sign)
+    summands = values if node.bodies else node.inputs[0].size / separation.growth.size
+    function = Fragment.of(found.total, root, separation.growth.flow.producer.get, lambda _: True)
+    scales |= separation.results[0] in scaling.offset
+    return Divisor("total", values, scales, same, summands, function, -found.sign)

@@ -16,51 +16,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 from kfac_tags.estimation.splitting.growth import counterparts
-from kfac_tags.estimation.splitting.pooling import Pooling
+from kfac_tags.estimation.splitting.separability import Separation
 from kfac_tags.kernels.products import widened
 from kfac_tags.tracer.graph import Graph, Node, Var
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.running.interpreter import run
 
 WholeSums = dict[int, Array]  # some sums of the whole batch, by their numbers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Located:
-    """Where the sums, the feedback and the draws of a `pooling` lie in the `graph` of a part."""
+    """Where the sums, the feedback and the draws of a `separation` lie in the `graph` of a part."""
 
-    pooling: Pooling
+    separation: Separation
     graph: Graph
     sums: list[Var]
     feedback: list[tuple[Node, int]]
     draws: list[Node]
 
     @classmethod
-    def of(cls, pooling: Pooling, graph: Graph) -> "Located | None":
-        groups = [own.node for own in pooling.sums], [n for n, _ in pooling.feedback], pooling.draws
-        sums, fed, draws = (counterparts(nodes, pooling.growth.graph, graph) for nodes in groups)
+    def of(cls, separation: Separation, graph: Graph) -> "Located | None":
+        groups = (
+            [own.node for own in separation.sums],
+            [n for n, _ in separation.feedback],
+            separation.draws,
+        )
+        sums, fed, draws = (counterparts(nodes, separation.growth.graph, graph) for nodes in groups)
         if sums is None or fed is None or draws is None:
             return None
-        found = [node.outputs[own.position] for node, own in zip(sums, pooling.sums)]
-        if any(var.shape != own.var.shape for var, own in zip(found, pooling.sums)):
+        found = [node.outputs[own.position] for node, own in zip(sums, separation.sums)]
+        if any(var.shape != own.var.shape for var, own in zip(found, separation.sums)):
             return None
         return cls(
-            pooling, graph, found, [(n, i) for n, (_, i) in zip(fed, pooling.feedback)], draws
+            separation, graph, found, [(n, i) for n, (_, i) in zip(fed, separation.feedback)], draws
         )
 
     def head(self, args: Sequence[Any], sums: Mapping[int, Array], **options: Any) -> list[Any]:
         """The outputs of the head. Those that need a sum which is not among `sums` are void."""
         values = [
-            devices.vary(sums[i].astype(var.dtype), devices.varying(var.aval))
+            manual_axes.vary(sums[i].astype(var.dtype), manual_axes.varying(var.aval))
             if i in sums
-            else devices.zeros(var.shape, var.aval)
+            else manual_axes.zeros(var.shape, var.aval)
             for i, var in enumerate(self.sums)
         ]
-        return run(self.pooling.head, [*args, *values], **options)[0]
+        return run(self.separation.head, [*args, *values], **options)[0]
 
     def changes(self, args: Sequence[Any], totals: WholeSums) -> dict[tuple[Node, int], Any]:
-        """The operands that the part reads of the whole batch."""
+        """The whole batch's statistics, by the node and the operand that reads each in a part."""
         if not self.feedback:
             return {}
         return dict(
@@ -69,7 +73,7 @@ class Located:
 
     def combined(self, number: int, stacks: Sequence[Array], shares: Array | np.ndarray) -> Array:
         """A sum of the whole, from `stacks` of its values in the parts that have these `shares`."""
-        kind, every = self.pooling.sums[number].kind, jnp.concatenate(stacks)
+        kind, every = self.separation.sums[number].kind, jnp.concatenate(stacks)
         if kind in ("max", "min"):
             return getattr(every, kind)(0)
         every = widened(every) if jnp.issubdtype(every.dtype, jnp.floating) else every
@@ -110,7 +114,9 @@ class PartProgram:
 
 def _in_place_of(value: Any, own: Any) -> Any:
     return (
-        devices.vary(value, devices.varying(jax.typeof(own))) if isinstance(value, Array) else value
+        manual_axes.vary(value, manual_axes.varying(jax.typeof(own)))
+        if isinstance(value, Array)
+        else value
     )
 
 
@@ -145,15 +151,15 @@ class Part:
         read = scalar.sums + (aux.sums if aux else [])
         outputs, values = program.run(args, changes, self.index, read=read, keep_tags=True)
         own = {
-            i: values[var] / program.share if pooled.kind == "sum" else values[var]
-            for i, (var, pooled) in enumerate(zip(scalar.sums, scalar.pooling.sums))
+            i: values[var] / program.share if summed.kind == "sum" else values[var]
+            for i, (var, summed) in enumerate(zip(scalar.sums, scalar.separation.sums))
             if i not in self.totals
         }
         value = scalar.head(args, own | self.totals, keep_tags=True)[0]
         if aux is None:
             return program.result.unflatten([value, *outputs[1:]])
-        growth = aux.pooling.growth
-        each = [a for a, var in zip(outputs[1:], aux.pooling.results) if growth.axes[var]]
+        growth = aux.separation.growth
+        each = [a for a, var in zip(outputs[1:], aux.separation.results) if growth.axes[var]]
         return value, (each, [values[var] for var in aux.sums])
 
 

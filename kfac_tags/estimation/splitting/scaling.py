@@ -94,7 +94,7 @@ class Scaling:
                 self._summed.add(var)
 
     def _root(self, node: Node) -> Var | None:
-        """The one total that `node` computes a number from, with nothing else but constants."""
+        """The total of which `node` is a scalar function, as `max(mask.sum(), 1)` is, or None."""
         roots = {self.roots.get(var) for var in node.inputs if number(var) is None}
         is_plain = self._growth.powers.keys().isdisjoint(node.inputs) and len(roots) == 1
         return roots.pop() if is_plain and all(var.size == 1 for var in node.outputs) else None
@@ -122,7 +122,7 @@ class Scaling:
             found = self._join(node.outputs, terms)
             # Only a choice between a sum and constants stays as it is when a total changes.
             chooses = node.name == "select_n" and self[node.inputs[0]] != ONE
-            found = None if chooses and sum(map(self._bears, terms)) > 1 else found
+            found = None if chooses and sum(map(self._has_examples, terms)) > 1 else found
         else:
             is_free = not any(summed) and all(self[var] == ONE for var in node.inputs)
             found = ONE if is_free else None
@@ -131,10 +131,10 @@ class Scaling:
 
     def _is_penalty(self, var: Var) -> bool:
         is_trained = self._trained is not None and var in self._trained
-        return is_trained and (var in self.offset or not self._bears(var))
+        return is_trained and (var in self.offset or not self._has_examples(var))
 
-    def _bears(self, var: Var) -> bool:
-        """Whether `var` holds values of examples, or their sums."""
+    def _has_examples(self, var: Var) -> bool:
+        """Whether `var` holds values of examples or their sums, and not only constants."""
         return var in self._summed or self._growth.is_per_example(var)
 
     def _is_zero(self, var: Var) -> bool:
@@ -146,13 +146,17 @@ class Scaling:
         """The multiplier that all `terms` of a sum share."""
         if self._trained is not None and any(var in self._trained for var in terms):
             terms = [var for var in terms if var in self._trained]
-        bearing = [var for var in terms if self._bears(var) or self[var] != ONE]
-        rest = (var for var in terms if var not in bearing and (is_float(var) or not bearing))
+        with_examples = [var for var in terms if self._has_examples(var) or self[var] != ONE]
+        rest = (
+            var
+            for var in terms
+            if var not in with_examples and (is_float(var) or not with_examples)
+        )
         if not self._summed.isdisjoint(terms) and (
             not self.offset.isdisjoint(terms) or not all(map(self._is_zero, rest))
         ):
             self.offset.update(results)
-        found = [self[var] for var in bearing] or [ONE]
+        found = [self[var] for var in with_examples] or [ONE]
         return found[0] if all(self._agree(found[0], other) for other in found) else None
 
     def _agree(self, a: Multiplier | None, b: Multiplier | None) -> bool:
@@ -161,7 +165,7 @@ class Scaling:
         return a.total is None or b.total is None or self.is_same(a.total, b.total)
 
     def _enter(self, node: Node) -> None:
-        """The second round sees what the first one has put into the carry."""
+        """Follows a scan or a branch. A scan is visited twice, since its carry feeds itself."""
         sources: dict[Var, list[Var]] = {}
         for source, target, _ in links(node):
             sources.setdefault(target, []).append(source)

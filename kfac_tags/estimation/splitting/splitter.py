@@ -12,11 +12,11 @@ from jax import Array
 from kfac_tags._base.errors import describe, here
 from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.estimation.splitting import pooling as poolings
+from kfac_tags.estimation.splitting import separability
 from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
 from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth
 from kfac_tags.estimation.splitting.parts import Located, PartProgram
-from kfac_tags.estimation.splitting.pooling import Pooling, uses_collectives
+from kfac_tags.estimation.splitting.separability import Separation, uses_collectives
 from kfac_tags.graph_matcher.batch.examples import Examples
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs, loss_tags, value_shape
 from kfac_tags.tracer.tracing import Traced, trace
@@ -52,7 +52,11 @@ class Plan:
         return [self.size] * self.whole + [self.rest] * bool(self.rest)
 
     def part(self, batch: Any, index: Array | int, size: int) -> Any:
-        """A micro-batch. Without a program to do that, it gets its own version of each key."""
+        """The micro-batch of that `index`.
+
+        With `programs`, those give each part random numbers of its own. Without them, the index is
+        folded into each PRNG key of the batch here.
+        """
         if self.count == 1:
             return batch
         leaves, tree = jax.tree.flatten(self.examples.take(batch, index * self.size, size))
@@ -99,7 +103,10 @@ class Splitter:
         return self._traced(size) is not None
 
     def _growth(self, size: int) -> Growth | Coupling:
-        """Compares the loss on `size` examples with its graph at a size that is traced anyway."""
+        """How the graph on `size` examples differs from one on another number of them.
+
+        If possible, that other number is one for which the loss has to be traced anyway.
+        """
         if size not in self._growths:
             known = (n for n in (self._options.micro_batch_size, self.examples.size) if n)
             twin_size = int(next((n for n in known if 1 < n < size), 2 * size))
@@ -111,13 +118,13 @@ class Splitter:
             )
         return self._growths[size]
 
-    def _pooling(self, size: int) -> Pooling | Coupling:
+    def _separation(self, size: int) -> Separation | Coupling:
         growth = self._growth(max(size, 2))
         if isinstance(growth, Coupling):
             return growth
         trained = [growth.graph.inputs[i] for i in self._options.trained(self._params)]
-        found = poolings.of_scalar(growth, trained)
-        has_statistics = isinstance(found, Pooling) and found.feedback
+        found = separability.of_scalar(growth, trained)
+        has_statistics = isinstance(found, Separation) and found.feedback
         return _OWN_STATISTICS if has_statistics and self._options.independent_parts else found
 
     def micro_batches(self) -> Plan:
@@ -146,7 +153,7 @@ class Splitter:
 
     @functools.cached_property
     def exchanges(self) -> bool:
-        """Whether the loss pools the devices itself."""
+        """Whether the loss sums over the devices itself."""
         traced = self._traced(self.examples.size)
         return traced is not None and uses_collectives(traced.graph())
 
@@ -159,7 +166,7 @@ class Splitter:
             return plan
         found: dict[int, PartProgram] | Coupling
         if self.exchanges:
-            found = Coupling("it pools the devices itself, and not the micro-batches")
+            found = Coupling("it sums over the devices itself, and not the micro-batches")
         else:
             found = self._programs(plan, devices, total or own * devices)
         if not isinstance(found, Coupling):
@@ -170,24 +177,24 @@ class Splitter:
         return plan
 
     def _programs(self, plan: Plan, devices: int, total: int) -> dict[int, PartProgram] | Coupling:
-        own, pooling = self.examples.size, self._pooling(total)
-        aux: Pooling | None = None
-        if isinstance(pooling, Coupling):
-            return pooling
+        own, separation = self.examples.size, self._separation(total)
+        aux: Separation | None = None
+        if isinstance(separation, Coupling):
+            return separation
         if self._options.has_aux and plan.count > 1:
             growth = self._growth(own)
-            found = growth if isinstance(growth, Coupling) else poolings.of_aux(growth)
+            found = growth if isinstance(growth, Coupling) else separability.of_aux(growth)
             if isinstance(found, Coupling):
                 return Coupling(f"in its `aux`, {found.reason}")
             aux = found
         # A size that is written out makes each device's own mean, and the devices are averaged.
-        whole = total / devices if devices > 1 and pooling.divides_by(own) else total
+        whole = total / devices if devices > 1 and separation.divides_by(own) else total
         programs = {}
         for size in set(plan.sizes):
             if (traced := self._traced(size)) is None:
                 return _FIXED_SIZE
             graph = traced.graph()
-            scalar, of_aux = Located.of(pooling, graph), Located.of(aux, graph) if aux else None
+            scalar, of_aux = Located.of(separation, graph), Located.of(aux, graph) if aux else None
             if scalar is None or (aux and of_aux is None):
                 return _OTHER_PROGRAM
             result = jax.tree.structure(traced.result)
@@ -204,13 +211,13 @@ class Splitter:
             )
 
     @functools.cached_property
-    def _own(self) -> Pooling | Coupling:
-        return self._pooling(self.examples.size) if self.examples.size else _FIXED_SIZE
+    def _own(self) -> Separation | Coupling:
+        return self._separation(self.examples.size) if self.examples.size else _FIXED_SIZE
 
     @property
     def is_separable(self) -> bool:
         """Whether the graph shows that no example's loss values depend on another example."""
-        return isinstance(self._own, Pooling) and not self._own.feedback
+        return isinstance(self._own, Separation) and not self._own.feedback
 
     @property
     def weighs_by_tags(self) -> bool:
@@ -233,21 +240,21 @@ class Splitter:
 
     @property
     def located(self) -> Located:
-        """The sums in the loss of this very batch."""
+        """Where the sums over the examples lie in the graph of this batch, taken whole."""
         traced = self._traced(self.examples.size)
-        assert traced is not None and isinstance(self._own, Pooling)
+        assert traced is not None and isinstance(self._own, Separation)
         found = Located.of(self._own, traced.graph())
         assert found is not None
         return found
 
     def check_joins(self) -> None:
         """Raises unless this batch and others can stand for the one that holds them all."""
-        found: Pooling | Coupling | None = self._own
+        found: Separation | Coupling | None = self._own
         if found is not _FIXED_SIZE and self.weighs_by_tags:
             growth = self._growth(max(self.examples.size, 2))
             tags = [] if isinstance(growth, Coupling) else loss_tags(growth.graph)
             read = loss_inputs(tags)
-            found = growth if isinstance(growth, Coupling) else poolings.mixing(growth, read)
+            found = growth if isinstance(growth, Coupling) else separability.mixing(growth, read)
         # No batch holds them all if the loss has one size, so it can only be meant for each.
         if isinstance(found, Coupling) and found is not _FIXED_SIZE:
             self._refuse(found, "pass the examples as one batch")

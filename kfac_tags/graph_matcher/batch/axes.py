@@ -134,7 +134,7 @@ class Axes:
                 self._after[a].append((b, step))
                 self._before[b].append((a, step))
 
-    def spread(
+    def follow(
         self, start: Iterable[tuple[Var, Subaxis]], *, back: bool = False
     ) -> dict[Var, set[Subaxis]]:
         """Every place that some path carries each subaxis to."""
@@ -177,4 +177,4 @@ def canonical_subaxis(kind: LayerKind, y: Var, subaxis: Subaxis) -> Subaxis | No
         return a.reshape(-1, *a.shape[-2:])
 
     graph = trace(canonical, [jax.ShapeDtypeStruct(y.stacked_shape, y.dtype)]).graph()
-    return next(iter(Axes(graph).spread([(graph.inputs[0], subaxis)])[graph.outputs[0]]), None)
+    return next(iter(Axes(graph).follow([(graph.inputs[0], subaxis)])[graph.outputs[0]]), None)

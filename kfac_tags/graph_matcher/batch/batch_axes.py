@@ -61,7 +61,7 @@ class BatchAxes:
         pairs = zip(self._tags, examples.of_loss)
         ends = ((var, at) for tag, at in pairs if at for var in loss_inputs([tag]))
         # An array of zeros, such as a first hidden state, has a batch axis that no input gave it.
-        forward, backward = self._axes.spread(starts), self._axes.spread(ends, back=True)
+        forward, backward = self._axes.follow(starts), self._axes.follow(ends, back=True)
         reduced = {}
         for use in self._match.uses:
             places = {self._canonical(use, at) for at in forward[use.y] | backward[use.y]}
@@ -128,7 +128,11 @@ class BatchAxes:
         return facts.any_flow.downstream(facts.params) | sites
 
     def _shares(self, var: Var, subaxis: Subaxis) -> bool:
-        """Whether no statistic adds up cotangents that come from different values of `subaxis`."""
+        """Whether the values along `subaxis` of a loss's input `var` can share a backward pass.
+
+        They can if no factor and no diagonal adds up the cotangents of two of them before it
+        squares the sum.
+        """
         found = self._axes.prove(var, subaxis, self._trained)
         whole = {*self._match.refused, *self._match.generic, *self.by_sample}
         if self.by_sample:

@@ -78,8 +78,9 @@ def find_examples(
 ) -> Examples:
     """The examples are the leading axis of the targets, or else that which is outermost in a loss.
 
-    Where no leading axis reaches a loss, as in a time-major batch, the leading axis of the first
-    loss is followed back to the batch. Where that fails too, the largest array has the examples.
+    Where no leading axis reaches a loss, they are the leading axis of the first loss. Either is
+    followed back to the leaves that have it elsewhere, as a time-major input does. If it reaches no
+    leaf at all, the largest array has the examples.
     """
     arrays = {i: var for i, var in enumerate(batch) if var.shape and i not in excluded}
     rows = math.prod(value_shape(tags[0])[:1]) if tags else 1
@@ -88,17 +89,18 @@ def find_examples(
     axes, flow = Axes(graph), Flow(graph, derivatives=False)
     along = dict.fromkeys(arrays, 0)
 
-    def follow(i: int) -> Places:
-        return axes.spread([(arrays[i], Subaxis(along[i], 1, arrays[i].shape[along[i]]))])
+    def places_of(i: int) -> Places:
+        return axes.follow([(arrays[i], Subaxis(along[i], 1, arrays[i].shape[along[i]]))])
 
-    places = {i: follow(i) for i in arrays}
+    places = {i: places_of(i) for i in arrays}
     main = _reaching_a_loss(tags, places)
-    if main is None and rows > 1:
-        back = axes.spread([(loss_inputs(tags)[0], Subaxis(0, 1, rows))], back=True)
-        for i, var in arrays.items():
-            for axis in (at.axis for at in back[var] if var.shape[at.axis] == rows):
-                main, along[i] = i, axis
-                places[i] = follow(i)
+    count = rows if main is None else arrays[main].shape[0]
+    ends = ((tag, _in_loss(tag, {} if main is None else places[main], count)) for tag in tags)
+    back = axes.follow([(loss_inputs([tag])[0], at) for tag, at in ends if at], back=True)
+    for i, var in arrays.items():
+        if count > 1 and (found := [at.axis for at in back[var] if var.shape[at.axis] == count]):
+            main, along[i] = i if main is None else main, min(found)
+            places[i] = places_of(i) if along[i] else places[i]
 
     tables = {i for i in arrays if _is_indexed(graph, flow, places[i])}
     read = flow.upstream([*graph.outputs[:1], *(v for t in tags for v in t.inputs)])
@@ -112,7 +114,7 @@ def find_examples(
     first = ranked[0] if main is None else main
     alike = {i: places[i] for i in arrays if lengths[i] == lengths[first]}
     leaves, known = _lying_together(first, alike, tables)
-    of_loss = [_in_loss(tag, known, rows if main is None else lengths[main]) for tag in tags]
+    of_loss = [_in_loss(tag, known, count) for tag in tags]
     return Examples(lengths[first], {i: along[i] for i in leaves}, of_loss, main is not None)
 
 

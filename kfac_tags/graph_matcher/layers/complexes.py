@@ -16,7 +16,8 @@ from jax import Array, lax
 
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.tracer.dataflow import is_complex
-from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
+from kfac_tags.tracer.editing import edit, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.primitives import LAYOUT, SLICES
 
 WeightParts = tuple[Var | None, Var | None]  # of a weight; None is a part that is zero

@@ -7,7 +7,8 @@ from typing import Any
 from jax import lax
 
 from kfac_tags.graph_matcher.facts import Facts
-from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
+from kfac_tags.tracer.editing import edit, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.primitives import LAYOUT, PRODUCTS
 
 _USERS = PRODUCTS | {"add", "mul"}

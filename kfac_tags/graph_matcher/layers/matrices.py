@@ -20,7 +20,7 @@ Slopes = tuple[Any, Any]  # for the inputs [group, in] and the outputs [group, o
 class Matrix:
     """A weight matrix with all its uses. It gets one Kronecker block of the curvature."""
 
-    terms: list[list[Use]]  # the uses as they are, then any that take the weight transposed
+    orientations: list[list[Use]]  # the uses as they are, then any that take the weight transposed
     source: Source  # [group, in, out]; a bias is one more input
     has_bias: bool = False
     slopes: dict[Use, Slopes] = dataclasses.field(default_factory=dict)
@@ -29,11 +29,11 @@ class Matrix:
 
     @property
     def uses(self) -> list[Use]:
-        return [use for term in self.terms for use in term]
+        return [use for orientation in self.orientations for use in orientation]
 
     def input_width(self, use: Use) -> int:
         """The number of inputs of the matrix as `use` sees it, which may be transposed."""
-        return self.source.shape[1 if use in self.terms[0] else 2]
+        return self.source.shape[1 if use in self.orientations[0] else 2]
 
 
 def collect_matrices(
@@ -46,9 +46,9 @@ def collect_matrices(
     for use in sorted((u for u in uses if not u.diagonal), key=lambda u: not u.one_hot):
         key = positions.key(use.source)
         if key in matrices:
-            matrices[key].terms[0].append(use)
+            matrices[key].orientations[0].append(use)
         elif tied := matrices.get(positions.key(use.source, transposed=True)):
-            tied.terms[1:] = [[*itertools.chain(*tied.terms[1:]), use]]
+            tied.orientations[1:] = [[*itertools.chain(*tied.orientations[1:]), use]]
         else:
             matrices[key] = Matrix([[use]], use.source)
     for matrix in matrices.values():
@@ -102,7 +102,7 @@ def _spread_refusals(uses: Sequence[Use], refused: dict[int, Refusal]) -> None:
 def _join_bias(matrix: Matrix, positions: Positions, refused: dict[int, Refusal]) -> bool:
     """Makes the bias part of the block, if every use has the same one and nothing else uses it."""
     biases = [use.bias_source for use in matrix.uses if use.bias_source]
-    if len(matrix.terms) > 1 or len(biases) < len(matrix.uses) or matrix.uses[0].one_hot:
+    if len(matrix.orientations) > 1 or len(biases) < len(matrix.uses) or matrix.uses[0].one_hot:
         return False
     if (
         not refused.keys().isdisjoint(biases[0].leaves)
@@ -127,7 +127,7 @@ def _joint_slopes(weight: Source, bias: Source) -> Slopes | None:
 
 
 def _separate(slope: float | np.ndarray) -> Slopes | None:
-    """`slope` [group, in, out] as one factor for each input times one for each output."""
+    """`slope` [group, in, out] as an outer product over inputs and outputs, if it is one."""
     if not isinstance(slope, np.ndarray):
         return (None if slope == 1 else slope), None
     group = np.arange(len(slope))

@@ -14,7 +14,8 @@ from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.layers.gates import after_use
 from kfac_tags.graph_matcher.params.experts import expose_experts
 from kfac_tags.tags.kinds import other_axes
-from kfac_tags.tracer.graph import Graph, Node, Var, edit, emit, redefine
+from kfac_tags.tracer.editing import edit, emit, redefine
+from kfac_tags.tracer.graph import Graph, Node, Var
 from kfac_tags.tracer.primitives import LAYOUT
 
 Labels = tuple[int, ...]

@@ -99,7 +99,7 @@ def _last_nodes(var: Var, context: Context, passes: Callable[[Node], bool]) -> I
 
 
 def _is_sum_of_named(node: Node, fragment: Fragment, sign: int, context: Context) -> bool:
-    """Whether `node` adds up pieces that have names and bend the same way. They stay apart."""
+    """Whether `node` adds up named pieces whose curvatures have one sign. They stay apart."""
     if not context.is_linear(node):
         return False
     terms = context.trained(node)

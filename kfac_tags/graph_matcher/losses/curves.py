@@ -35,8 +35,12 @@ def match_curve(node: Node, context: Context) -> Piece | None:
         if isinstance(shape.threshold, Var) and _moves(fragment, context):
             continue  # The thresholds need not lie as the residuals do.
         # Squares that are added up stay apart, as their tags would.
-        bends = sum(not context.is_linear(inner) for inner in nodes)
-        if shape.name == "square" and context.is_linear(node) and (bends > 1 or not shape.scale):
+        nonlinear = sum(not context.is_linear(inner) for inner in nodes)
+        if (
+            shape.name == "square"
+            and context.is_linear(node)
+            and (nonlinear > 1 or not shape.scale)
+        ):
             return None
         before = context.facts.producer.get(cut)
         if shape.name == "square" and before and before.name == "abs":
@@ -56,10 +60,14 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def cuts(last: Node, context: Context) -> Iterator[tuple[Var, list[Node]]]:
-    """Each activation of which `last` is a new elementwise function, and the nodes between."""
+    """The activations of which `last` is an elementwise function, nearest first.
+
+    Each comes with the nodes between it and `last`. One that differs from the one before only by a
+    linear step is left out, since it would give the same function again.
+    """
     producer = context.facts.producer
     frontier, nodes, is_new = set(last.outputs), list[Node](), False
-    is_bent = False
+    is_nonlinear = False
     while len(nodes) < _MOST_NODES and (made := [producer[v] for v in frontier if v in producer]):
         node = max(made, key=context.order.__getitem__)
         trained, out = context.trained(node), node.outputs[0]
@@ -72,8 +80,8 @@ def cuts(last: Node, context: Context) -> Iterator[tuple[Var, list[Node]]]:
             return
         frontier = (frontier - {out}) | set(trained)
         nodes.append(node)
-        is_bent |= not context.is_linear(node)
-        is_new |= not context.is_linear(node) or (is_bent and node.name in ("mul", "div"))
+        is_nonlinear |= not context.is_linear(node)
+        is_new |= not context.is_linear(node) or (is_nonlinear and node.name in ("mul", "div"))
         if is_new and len(frontier) == 1:
             is_new = False
             yield next(iter(frontier)), nodes
@@ -122,7 +130,7 @@ def moved(fragment: Fragment, context: Context, array: Array, *args: Any) -> Arr
     return array
 
 
-def _describe(node: Node, fragment: Fragment, shape: probing.Shape, context: Context) -> Piece:
+def _describe(node: Node, fragment: Fragment, shape: probing.Curve, context: Context) -> Piece:
     cut = fragment.inputs[0]
 
     def response(added: Array, x: Array, *others: Any) -> Array:

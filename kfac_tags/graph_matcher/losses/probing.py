@@ -26,7 +26,7 @@ _DRAWS = 16  # of the other operands
 _SIZES = np.sort(np.r_[np.geomspace(1.07e-9, 1.07e12, 64), np.linspace(9.13, 23.13, 29)])
 _POINTS = np.concatenate([-_SIZES, _SIZES])
 _LOGITS = np.linspace(-9.03, 8.97, 37)
-_CONVEX_RANGE = 6.0  # in which no guard may bend a convex function the other way
+_CONVEX_RANGE = 6.0  # in which no guard may make a convex function concave
 _ROUNDING = 1e-6  # constants of the graph are rounded to float32
 
 
@@ -59,7 +59,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-class Shape(NamedTuple):
+class Curve(NamedTuple):
     """The function is `scale` times the one called `name`, plus a linear term."""
 
     name: str  # "square", "softplus" or "huber"
@@ -91,7 +91,7 @@ def _probe(
 
 
 @np.errstate(all="ignore")
-def identify(fragment: Fragment) -> Shape | None:
+def identify(fragment: Fragment) -> Curve | None:
     """What a fragment computes from each element of its first input, if that has a name."""
     if (found := _probe(functools.partial(slope, fragment), fragment)) is None:
         return None
@@ -122,10 +122,8 @@ def convexity(function: Callable[..., Any], fragment: Fragment) -> int | None:
     if not np.nan_to_num(seconds).any():
         return 0
     for sign in (1, -1):
-        near, rises = (
-            np.nan_to_num(sign * seconds[:, is_near]),
-            np.nan_to_num(np.diff(sign * slopes)),
-        )
+        near = np.nan_to_num(sign * seconds[:, is_near])
+        rises = np.nan_to_num(np.diff(sign * slopes))
         gain = rises[:, is_near[1:]].sum(1)
         # A pole, as that of `1 / x`, is no fall.
         falls = np.maximum(-rises, 0)[:, np.abs(points[order][1:]) > 1e-3].sum(1)
@@ -168,15 +166,15 @@ def _common(values: np.ndarray, tolerance: float = _ROUNDING) -> float | None:
     return float(f"{values.mean():.14g}") if is_same else None
 
 
-def _square(wide: np.ndarray, near: np.ndarray) -> Shape | None:
+def _square(wide: np.ndarray, near: np.ndarray) -> Curve | None:
     scales = (near[:, -1:] - near[:, :1]) / (2 * (_LOGITS[-1] - _LOGITS[0]))
     offsets = near[:, :1] - 2 * scales * _LOGITS[0]
     error = np.abs(wide - 2 * scales * _POINTS - offsets)
     fits = error <= 1e-9 * np.abs(scales) * (1 + np.abs(_POINTS))
-    return Shape("square", _common(scales)) if fits.all() and scales.any() else None
+    return Curve("square", _common(scales)) if fits.all() and scales.any() else None
 
 
-def _softplus(wide: np.ndarray, near: np.ndarray) -> Shape | None:
+def _softplus(wide: np.ndarray, near: np.ndarray) -> Curve | None:
     """A guard such as `log(p + ε)` moves the slope by `ε / p`, which is allowed for.
 
     It only flattens the function far from zero. Whatever steepens it there is another loss.
@@ -191,19 +189,19 @@ def _softplus(wide: np.ndarray, near: np.ndarray) -> Shape | None:
     is_guarded = (outward <= allowed) & (outward >= -np.abs(scales) - allowed)
     if not fits.all() or not is_guarded.all() or not scales.any():
         return None
-    return Shape("softplus", _common(scales, 20 * LARGEST_GUARD))
+    return Curve("softplus", _common(scales, 20 * LARGEST_GUARD))
 
 
-def _huber(wide: np.ndarray, others: dict[Var, np.ndarray]) -> Shape | None:
+def _huber(wide: np.ndarray, others: dict[Var, np.ndarray]) -> Curve | None:
     scale = _common(wide[:, len(_SIZES)] / _SIZES[0])
     if not scale:
         return None
     limits = wide[:, -1:] / scale
-    # Without a range in which it bends, this is an absolute value.
+    # Without a range in which it has curvature, this is an absolute value.
     if (limits < _SIZES[4]).any():
         return None
     if not np.allclose(wide / scale, np.clip(_POINTS, -limits, limits), _ROUNDING, 0):
         return None
     given = (var for var, draws in others.items() if np.allclose(draws, limits, _ROUNDING, 0))
     threshold = _common(limits) or next(given, None)
-    return None if threshold is None else Shape("huber", scale, threshold)
+    return None if threshold is None else Curve("huber", scale, threshold)

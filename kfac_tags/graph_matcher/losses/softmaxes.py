@@ -21,11 +21,11 @@ from kfac_tags.tracer.primitives import COPIES, LAYOUT, SLICES
 _SELECTIONS = LAYOUT | SLICES | {"gather", "reduce_sum", "dot_general", "mul", "select_n"}
 
 
-class _Sum(NamedTuple):
-    """`total = Σ terms`, where the terms are `powers = exp(logits)`, masked or weighted."""
+class _Normaliser(NamedTuple):
+    """`total = Σ summands`, where the summands are `powers = exp(logits)`, masked or weighted."""
 
     total: Var
-    terms: Var
+    summands: Var
     powers: Var
     logits: Var
     axes: tuple[int, ...]
@@ -120,17 +120,19 @@ class _Search:
             )
         return node.name in _SELECTIONS
 
-    def _sum(self, var: Var) -> _Sum | None:
+    def _sum(self, var: Var) -> _Normaliser | None:
         total = self._back(var, lambda node: self._copies(node) or node.name == "abs")
         if not (adding := self._made(total, "reduce_sum")):
             return None
-        terms = adding.inputs[0]
-        power = self._made(self._back(terms, self._scales), "exp")
-        if not power or power.outputs[0].shape != terms.shape:
+        summands = adding.inputs[0]
+        power = self._made(self._back(summands, self._scales), "exp")
+        if not power or power.outputs[0].shape != summands.shape:
             return None
-        return _Sum(total, terms, power.outputs[0], power.inputs[0], tuple(adding.params["axes"]))
+        return _Normaliser(
+            total, summands, power.outputs[0], power.inputs[0], tuple(adding.params["axes"])
+        )
 
-    def _quotient(self, var: Var) -> tuple[Var | None, _Sum | None]:
+    def _quotient(self, var: Var) -> tuple[Var | None, _Normaliser | None]:
         """The numerator and the denominator of the probabilities that `var` picks from."""
         node = self._made(self._picked(var), "div", "mul")
         if not node or len(self.context.trained(node)) != 2:
@@ -146,20 +148,22 @@ class _Search:
                     return numerator, self._sum(below)
         return None, None
 
-    def _renormalised(self, node: Node) -> tuple[Var | None, _Sum | None]:
+    def _renormalised(self, node: Node) -> tuple[Var | None, _Normaliser | None]:
         """The same for probabilities that `node` divides by their own sum, as Keras does."""
-        top, total = (
-            self._back(node.inputs[0], self._casts),
-            self._back(node.inputs[1], self._copies),
-        )
+        top = self._back(node.inputs[0], self._casts)
+        total = self._back(node.inputs[1], self._copies)
         inner, adding = self._made(top, "div"), self._made(total, "reduce_sum")
         if not inner or not adding or self._back(adding.inputs[0], self._casts) is not top:
             return None, None
         found = self._sum(inner.inputs[1])
-        if not found or inner.inputs[0] is not found.terms or adding.params["axes"] != found.axes:
+        if (
+            not found
+            or inner.inputs[0] is not found.summands
+            or adding.params["axes"] != found.axes
+        ):
             return None, None
         self.ones.add(total)
-        return found.terms, found
+        return found.summands, found
 
     def _casts(self, node: Node) -> bool:
         return node.name in COPIES
@@ -174,7 +178,7 @@ class _Search:
 
         return self._back(var, passes)
 
-    def _adds_classes(self, node: Node, found: _Sum) -> bool:
+    def _adds_classes(self, node: Node, found: _Normaliser) -> bool:
         """Whether `node` makes one number of each row. With one-hot labels, that picks a class."""
         (var,) = self.context.trained(node)
         if node.name == "reduce_sum":
@@ -183,7 +187,7 @@ class _Search:
             axes = node.params["dimension_numbers"][0][node.inputs.index(var)]
         own, classes = (
             [(a - len(v.shape), v.shape[a]) for a in at]
-            for v, at in ((var, axes), (found.terms, found.axes))
+            for v, at in ((var, axes), (found.summands, found.axes))
         )
         return own == classes and node.outputs[0].size == found.total.size
 
@@ -199,7 +203,7 @@ class _Search:
             path.append(var := trained[0])
         return []
 
-    def _is_shift(self, found: _Sum, node: Node, chain: list[Var]) -> bool:
+    def _is_shift(self, found: _Normaliser, node: Node, chain: list[Var]) -> bool:
         """Whether `node` subtracts a maximum that is the same for all classes."""
         shift, made = node.inputs[1], map(self.producer, chain[:-1])
         if node.name != "sub" or any(n and n.name in LAYOUT - COPIES for n in made):
@@ -211,7 +215,7 @@ class _Search:
         return bool(path)
 
     def _describe(
-        self, node: Node, found: _Sum, chain: list[Var], reach: int, needs_terms: bool
+        self, node: Node, found: _Normaliser, chain: list[Var], reach: int, needs_terms: bool
     ) -> Piece:
         calls = {*found.total.graph.owners(), *found.logits.graph.owners()}
         producer = seeing_into(self.facts.producer, calls.__contains__)
@@ -223,9 +227,9 @@ class _Search:
 
         def logits(base: Var) -> Function:
             plain = Function.of(between(found.logits, base), held)
-            if found.terms is not found.powers:
+            if found.summands is not found.powers:
                 ones = {found.powers: lambda a: lax.stop_gradient(jnp.ones_like(a))}
-                plain = plain.then(_scaled, Function.of(between(found.terms, base), ones))
+                plain = plain.then(_scaled, Function.of(between(found.summands, base), ones))
             return plain.then(lambda a: classes_last(a, found.axes))
 
         whole = between(node.outputs[0], chain[reach])

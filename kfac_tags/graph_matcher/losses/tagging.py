@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 from kfac_tags._base.numerics import quotient
 from kfac_tags.graph_matcher.facts import Facts
 from kfac_tags.graph_matcher.losses.activations import find_activations
@@ -21,7 +21,8 @@ from kfac_tags.graph_matcher.losses.pieces import Context, Function, Piece
 from kfac_tags.graph_matcher.losses.repeats import merge_repeats
 from kfac_tags.graph_matcher.losses.terms import Slot, Terms, find_terms
 from kfac_tags.tags.families import Family, Unknown
-from kfac_tags.tracer.graph import Graph, Node, Var, emit
+from kfac_tags.tracer.editing import emit
+from kfac_tags.tracer.graph import Graph, Node, Var
 
 
 class FoundLoss(NamedTuple):
@@ -113,7 +114,7 @@ def _tag_piece(piece: Piece, terms: Terms, context: Context, into: list[Node]) -
 
     def zeros(like: Var, event_ndim: int = 0) -> Var:
         shape = like.shape[: len(like.shape) - event_ndim]
-        return add(lambda: devices.zeros(shape, like.aval))
+        return add(lambda: manual_axes.zeros(shape, like.aval))
 
     def from_own(var: Var) -> Var:
         """`var`, computed again from the piece's own copy of the base."""
@@ -147,7 +148,7 @@ def _tag_piece(piece: Piece, terms: Terms, context: Context, into: list[Node]) -
 
 
 def _preimage(chain: Function, change: Array, x: Array, *others: Any) -> Array:
-    """The change of `x` that makes this `change` of `chain`, where an element of it can move."""
+    """The change of `x` that changes `chain(x)` by `change`, for an elementwise affine `chain`."""
     forward = jax.linearize(lambda x: chain.compute(x, *others), x)[1]
     gain = forward(jnp.ones_like(x))
     back = jax.linear_transpose(forward, x)

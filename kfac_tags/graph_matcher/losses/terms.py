@@ -44,7 +44,7 @@ class Terms:
 
 def find_terms(graph: Graph, context: Context, with_flat: bool) -> Terms:
     """The terms of the first result of `graph`. It then reads copies, which are yet to be added."""
-    walk = _Walk(graph, context, with_flat)
+    walk = _TermSearch(graph, context, with_flat)
     walk.slots[graph.outputs[0]].append(Slot(graph.outputs, 0, None))
     walk.visit(graph)
     lacking = [p for p in walk.pieces if p.needs_terms and walk.taken.isdisjoint(p.chain)]
@@ -52,7 +52,7 @@ def find_terms(graph: Graph, context: Context, with_flat: bool) -> Terms:
     return Terms(walk.slots, pieces, walk.unknown + [p.output for p in lacking], walk.copies)
 
 
-class _Walk:
+class _TermSearch:
     def __init__(self, graph: Graph, context: Context, with_flat: bool) -> None:
         self.context, self.facts, self._with_flat = context, context.facts, with_flat
         self.slots: dict[Var, list[Slot]] = collections.defaultdict(list)
@@ -61,11 +61,11 @@ class _Walk:
         self.copies: dict[Node, Node] = {}
         self.taken: set[Var] = set()  # the values whose linear terms went to a piece
         self._cancelling: set[Node] = set()  # pairs of functions that undo each other
-        self._tangled: set[Var] = set()  # sums that enter together, as in a correlation
-        sums = (node.outputs[0] for node in graph.walk() if self._pools(node))
-        self._pooled = {var for var in self.facts.flow.downstream(sums) if var.size == 1}
+        self._coupled: set[Var] = set()  # sums that enter together, as in a correlation
+        sums = (node.outputs[0] for node in graph.walk() if self._sums_all(node))
+        self._totals = {var for var in self.facts.flow.downstream(sums) if var.size == 1}
 
-    def _pools(self, node: Node) -> bool:
+    def _sums_all(self, node: Node) -> bool:
         """Whether `node` adds up values to one number, and is no layer."""
         if node.name not in ("reduce_sum", "dot_general") or node.outputs[0].size != 1:
             return False
@@ -76,10 +76,10 @@ class _Walk:
         return self.context.activations.intersection(node.inputs)
 
     def _is_outer(self, node: Node) -> bool:
-        """Whether `node` is a function of pooled losses, as the root of a mean square is."""
+        """Whether `node` is a function of whole sums, as the root of a mean square is."""
         is_real = not any(map(is_complex, node.inputs))
         is_small = len(node.outputs) == 1 and node.outputs[0].size == 1
-        return is_real and is_small and self._pooled.issuperset(self._activations(node))
+        return is_real and is_small and self._totals.issuperset(self._activations(node))
 
     def _passes(self, node: Node) -> bool:
         if not self._activations(node):
@@ -88,7 +88,7 @@ class _Walk:
         return is_linear or node in self._cancelling or self._is_outer(node)
 
     @functools.cached_property
-    def _bent(self) -> set[Var]:
+    def _used_elsewhere(self) -> set[Var]:
         """The values that reach the scalar also in a way that the walk does not take."""
         ends = (
             var
@@ -128,14 +128,18 @@ class _Walk:
         return not takers
 
     def _meeting(self, slot: Slot, piece: Piece) -> int:
-        """How soon in the program a linear term is added to a piece."""
+        """The place in the program at which the term that `slot` reads is added to `piece`.
+
+        A linear term that would fit several pieces, such as a label's logit, goes to the one that
+        it meets first.
+        """
         flow, order = self.facts.flow, self.context.order
         own = flow.downstream(slot.reader.outputs if slot.reader else ())
         shared = own & flow.downstream([piece.output])
         return min((order[flow.producer[v]] for v in shared if v in flow.producer), default=0)
 
     def _recognise(self, node: Node) -> Piece | None:
-        if node in self._cancelling or not self._tangled.isdisjoint(node.outputs):
+        if node in self._cancelling or not self._coupled.isdisjoint(node.outputs):
             return None
         if self.context.is_linear(node) and len(self._activations(node)) < 2:
             # A constant that is added belongs to the value of a loss that has no name.
@@ -166,34 +170,38 @@ class _Walk:
                 if old not in self.taken:
                     slot.fill(new)
         read = self._activations(node)
-        tangles = len(read) > 1 and not self.context.is_linear(node)
-        if tangles or not self._tangled.isdisjoint(node.outputs):
-            self._tangled |= read
+        couples = len(read) > 1 and not self.context.is_linear(node)
+        if couples or not self._coupled.isdisjoint(node.outputs):
+            self._coupled |= read
         for i, var in enumerate(node.inputs):
             if var in read:
                 self.slots[var].append(Slot(copy.inputs, i, node))
 
     def _enter(self, node: Node, outputs: list[Var]) -> None:
-        """A loop or a branch cannot be copied, so only what has no other path is followed."""
+        """Walks into a scan or a branch, from those of its `outputs` that the scalar reads.
+
+        Such a node cannot be copied. So an output that is also used in another way is not followed,
+        and becomes an unknown term.
+        """
         carried = carries(node)
         entered = set()
         for var in outputs:
             i = node.outputs.index(var)
-            if not self._bent.isdisjoint([var, *carried[i : i + 1]]):
+            if not self._used_elsewhere.isdisjoint([var, *carried[i : i + 1]]):
                 self.unknown.append(var)
                 continue
             entered.update(carried[i : i + 1])
             for body in node.bodies:
                 if body.outputs[i] in self.context.activations:
                     self.slots[body.outputs[i]].append(Slot(body.outputs, i, node))
-                    if var in self._tangled:
-                        self._tangled.add(body.outputs[i])
+                    if var in self._coupled:
+                        self._coupled.add(body.outputs[i])
         for body in node.bodies:
             self.visit(body)
         start = int(node.name == "cond")
         for i, inner in enumerate(zip(*(body.inputs for body in node.bodies)), start):
             outer, read = node.inputs[i], list(filter(self._is_open, inner))
-            if not self._bent.isdisjoint(inner) or (
+            if not self._used_elsewhere.isdisjoint(inner) or (
                 inner[0] in carried and inner[0] not in entered
             ):
                 self.unknown += read

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from kfac_tags.graph_matcher.facts import Facts
-from kfac_tags.tracer.graph import Node, Var, emit
+from kfac_tags.tracer.editing import emit
+from kfac_tags.tracer.graph import Node, Var
 
 RESULT = "ragged_dot_result"  # computes the product, but is not where the weight's block comes from
 _ROUTED = "routed"
@@ -23,11 +24,9 @@ def expose_experts(node: Node, facts: Facts, into: list[Node]) -> Node | None:
     as a dense product, so their cotangent is that of the result where a row meets its expert. Only
     an update of the factors computes anything of that size.
     """
-    numbers, (x, w, sizes), y = (
-        node.params["ragged_dot_dimension_numbers"],
-        node.inputs,
-        node.outputs[0],
-    )
+    numbers = node.params["ragged_dot_dimension_numbers"]
+    (x, w, sizes) = node.inputs
+    y = node.outputs[0]
     contracted, batched = (tuple(map(tuple, pair)) for pair in numbers.dot_dimension_numbers)
     found = (
         (contracted, batched),

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kfac_tags._base import devices
+from kfac_tags._base import manual_axes
 
 Shape = tuple[int, ...]
 _MOST_ON_HOST = 2**22  # elements of a placeholder, which a move may copy
@@ -103,7 +103,7 @@ class Source:
 
     def scatter(self, array: jax.Array, shapes: Sequence[Shape]) -> dict[int, jax.Array]:
         """The transpose of `gather`: each element goes back to its leaf."""
-        like = {leaf: devices.zeros(shapes[leaf], jax.typeof(array)) for leaf in self.leaves}
+        like = {leaf: manual_axes.zeros(shapes[leaf], jax.typeof(array)) for leaf in self.leaves}
         return jax.linear_transpose(lambda a: self.gather(a, array.dtype), like)(array)[0]
 
     def positions(self, numbered: Callable[[int], np.ndarray]) -> np.ndarray:

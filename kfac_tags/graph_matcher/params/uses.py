@@ -64,10 +64,8 @@ def _dot(node: Node, operand: int, view: View, facts: Facts) -> Use | None:
     if not repeated <= set(w_batch):
         return None
     x, y = node.inputs[1 - operand], node.outputs[0]
-    w_out, x_free = (
-        other_axes(len(view.shape), w_in, w_batch),
-        other_axes(len(x.shape), x_in, x_batch),
-    )
+    w_out = other_axes(len(view.shape), w_in, w_batch)
+    x_free = other_axes(len(x.shape), x_in, x_batch)
     shared = tuple(i for i, axis in enumerate(w_batch) if axis in repeated)
     groups = other_axes(len(w_batch), shared)
     first = len(w_batch) + (len(x_free) if operand else 0)

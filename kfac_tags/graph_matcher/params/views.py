@@ -59,7 +59,7 @@ class View:
         return View(core, tuple(self.shape[i] for i in order))
 
     def reshape(self, shape: Shape) -> "View | None":
-        """None if a new axis would mix repeats with distinct elements."""
+        """The view after a reshape, or None if a new axis mixes repeats with distinct elements."""
         axes = [(n, kept == n) for n, kept in zip(self.shape, self.inner) if n != 1]
         runs = [
             (math.prod(n for n, _ in run), real)
@@ -174,23 +174,23 @@ def _sum(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
     if node.name == "sub":
         right = [view.times(-1.0) for view in right]
     # JAX computes the real part of `a + 1j * b` as `a + 0 * b`.
-    terms = [view for view in left + right if view.core.gain != 0] or left + right
-    return [[view.broadcast(node.outputs[0].shape) for view in terms]]
+    summands = [view for view in left + right if view.core.gain != 0] or left + right
+    return [[view.broadcast(node.outputs[0].shape) for view in summands]]
 
 
 def _product(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
     var, other = node.inputs if node.inputs[0] in views else reversed(node.inputs)
     if not facts.is_fixed(other) or (node.name == "div" and other is node.inputs[0]):
         return None
-    terms = [view.broadcast(node.outputs[0].shape) for view in views[var]]
+    summands = [view.broadcast(node.outputs[0].shape) for view in views[var]]
     factor: Any = facts.scalar(other)
     if factor is None:
-        if any(n > kept for view in terms for n, kept in zip(other.shape, view.inner)):
+        if any(n > kept for view in summands for n, kept in zip(other.shape, view.inner)):
             return None
         factor = facts.value(other).astype(float)
     if node.name == "div" and not np.all(factor):
         return None
-    return [[view.times(1 / factor if node.name == "div" else factor) for view in terms]]
+    return [[view.times(1 / factor if node.name == "div" else factor) for view in summands]]
 
 
 def _join(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
@@ -222,11 +222,11 @@ def _select(node: Node, views: Views, facts: Facts) -> list[list[View]] | None:
     origins = {facts.origin(var, {"stop_gradient"})[0] for var in cases}
     if len(origins) > 1 or not origins <= views.keys():
         return None
-    terms = views[origins.pop()]
-    if facts.is_fixed(which) and not any(view.repeats for view in terms):
+    summands = views[origins.pop()]
+    if facts.is_fixed(which) and not any(view.repeats for view in summands):
         passes = np.array([var in views for var in cases], float)[facts.value(which).astype(int)]
-        return [[view.times(passes if passes.ndim else float(passes)) for view in terms]]
-    return [terms] if _is_mapped_branch(node, facts) else None
+        return [[view.times(passes if passes.ndim else float(passes)) for view in summands]]
+    return [summands] if _is_mapped_branch(node, facts) else None
 
 
 def _is_mapped_branch(node: Node, facts: Facts) -> bool:

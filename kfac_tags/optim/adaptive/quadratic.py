@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.passes.forward import Forward, whitened
+from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.passes.whitening import whitened
 from kfac_tags.kernels.products import matmul
 from kfac_tags.kernels.reductions import dot
 

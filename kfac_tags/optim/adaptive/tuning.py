@@ -63,6 +63,7 @@ class Quadratic(NamedTuple):
 
 
 def init(dtype: Any) -> TuningState:
+    """The estimates before the first step, which takes its batch to be noisy."""
     state = TuningState(*(jnp.zeros((), dtype) for _ in TuningState._fields))
     return state._replace(noise=jnp.ones((), dtype))
 
@@ -93,10 +94,12 @@ def _period(state: TuningState, count: Array) -> Array:
 
 
 def ends_period(state: TuningState, count: Array) -> Array:
+    """Whether step `count` is one at which the damping is adapted."""
     return (count + 1) % _period(state, count) == 0
 
 
 def damping_factor(state: TuningState, count: Array) -> Array:
+    """What the damping is multiplied by after a period of good predictions."""
     return (0.95 ** _period(state, count)).astype(state.damping.dtype)
 
 

@@ -139,5 +139,5 @@ def _sums_and_variances(stack: Array) -> tuple[Array, Array]:
 def _over_rectangles(stack: Array) -> Array:
     """The sum of `W[i, j] W[i, l] W[k, j] W[k, l]` over `i ≠ k` and `j ≠ l`, for each matrix."""
     squares = stack**2
-    terms = matmul(stack.mT, stack) ** 2 - matmul(squares.mT, squares)
-    return jnp.where(jnp.eye(stack.shape[2], dtype=bool), 0, terms).sum((1, 2))
+    sums = matmul(stack.mT, stack) ** 2 - matmul(squares.mT, squares)
+    return jnp.where(jnp.eye(stack.shape[2], dtype=bool), 0, sums).sum((1, 2))

@@ -129,19 +129,26 @@ def _roles_in(matrix: Matrix, name: str, size: float, match: Match) -> dict[int,
 
 
 def _lightened(block: Block) -> Block:
-    """The root of an adapter's long side would cost more than the steps that it serves."""
+    """`block`, with a diagonal factor on a long side, whose root would cost more than its steps."""
     sides = zip(block.source.shape[1:], block.forms)
     left, right = (Diagonal if is_long_side(n, block.source.shape) else form for n, form in sides)
     return dataclasses.replace(block, forms=(left, right))
 
 
 def _hidden_size(matrix: Matrix) -> float:
-    """An adapter's second half has so few inputs that it would swamp the layer that it adapts."""
+    """The root mean square of a hidden matrix's step, which is one over the root of its fan-in.
+
+    An adapter's second half has so few inputs that it would swamp the layer that it adapts. So the
+    fan-in counts as at least a part of the outputs.
+    """
     _, inputs, outputs = matrix.source.shape
     return max(inputs - matrix.has_bias, outputs / LONGEST_ASPECT) ** -0.5
 
 
 def _adam_size(matrix: Matrix) -> float:
-    """A lookup has a fan-in of 1. A tied embedding gets the geometric mean of its two sizes."""
+    """Adam's rate for an embedding or a head, which is one over the root of its fan-in.
+
+    A lookup has a fan-in of 1, and a tied embedding gets the geometric mean of its two rates.
+    """
     fan_ins = {1 if use.one_hot else use.source.shape[1] for use in matrix.uses}
     return math.prod(fan_ins) ** (-0.5 / len(fan_ins))

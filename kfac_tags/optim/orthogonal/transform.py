@@ -12,7 +12,7 @@ from jax import Array
 from kfac_tags._base import devices, meshes, paths, propagation
 from kfac_tags._base.errors import here
 from kfac_tags._base.flags import lenient
-from kfac_tags.blocks import statistics
+from kfac_tags.blocks.checks import check_shapes, sums_for
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.options import Options
@@ -191,13 +191,13 @@ class _Transformation:
         tree: Any
         leaves, tree = jax.tree.flatten(params)
         roles, given = self._model.roles(trained), dict(zip(numbers, tree.flatten_up_to(updates)))
-        statistics.check_state(getattr(state, "sums", state), roles.hidden)
+        check_shapes(getattr(state, "sums", state), sums_for(roles.hidden))
         own = {i: a for i, a in zip(numbers, leaves) if i is not None and i in trained}
         names = [roles.layout.names[i] for i in own]
         flat: dict[str, Any] = {
             name: jax.tree.flatten(getattr(state, name)) for name in _moments(state)
         }
-        statistics.check_shapes(flat[MOMENTS[0]][0], list(own.values()))
+        check_shapes(flat[MOMENTS[0]][0], list(own.values()))
         named = state._replace(**{k: dict(zip(names, arrays)) for k, (arrays, _) in flat.items()})
         grads = {i: jnp.zeros_like(own[i]) if given[i] is None else given[i] for i in own}
 
@@ -232,7 +232,7 @@ def _update(
     updater = OrthogonalUpdate(pace.roles, pace.settings)
     sharing = devices.Devices.of(axis_name, params, ())
     fresh = functools.partial(updater.init, jax.random.key(0), [a.dtype for a in params.values()])
-    statistics.check_shapes(state, jax.eval_shape(fresh))
+    check_shapes(state, jax.eval_shape(fresh))
     devices.check_shared("The gradient", grads, sharing.axes)
 
     def placed(leaves: Leaves) -> Leaves:

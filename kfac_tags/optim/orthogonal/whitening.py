@@ -53,7 +53,7 @@ def gradient_sums(layout: Layout, gradient: Leaves, devices: Devices) -> Estimat
         matrices, cpu=every_gram, default=lambda a: every_gram(narrowed(a))
     )
 
-    def terms(block: Block) -> tuple[Sums, ...]:
+    def orientations(block: Block) -> tuple[Sums, ...]:
         scale = inverse_norms(matrices[block.name]) ** 2
         left, right = (per_group(a, scale) for a in grams[block.name])
         own = Sums(left, right, (scale > 0).astype(layout.dtype))
@@ -61,7 +61,7 @@ def gradient_sums(layout: Layout, gradient: Leaves, devices: Devices) -> Estimat
         transposed = jax.tree.map(jnp.zeros_like, Sums(right, left, scale))
         return (own, transposed) if block.tied else (own,)
 
-    blocks = {block.name: terms(block) for block in layout.blocks}
+    blocks = {block.name: orientations(block) for block in layout.blocks}
     return EstimatorState(jnp.int32(statistics.FORMAT), jnp.ones((), layout.dtype), blocks, {})
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from kfac_tags._base.errors import here
 from kfac_tags._base.paths import Arrays
-from kfac_tags.blocks import statistics
+from kfac_tags.blocks.checks import check_shapes
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
@@ -91,9 +91,8 @@ class Rule(abc.ABC, Generic[State]):
 
     def check(self, state: Any, analysis: Analysis) -> None:
         """Raises unless `state` is one of this rule for this model."""
-        statistics.check_state(getattr(state, "sums", state), self.measured(analysis))
         wanted = jax.eval_shape(lambda: self.init(analysis, jax.random.key(0)))
-        statistics.check_shapes(state, wanted)
+        check_shapes(state, wanted)
 
 
 def check_inverting(settings: Settings) -> None:

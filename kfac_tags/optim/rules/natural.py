@@ -22,6 +22,7 @@ from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.adaptive import step_size, tuning
+from kfac_tags.optim.adaptive.damping import choose_damping
 from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.observation import (
     Evaluation,
@@ -168,7 +169,7 @@ class Natural(Rule[PreconditionerState]):
         observed = observe(objective, self.request(state, refresh), settings.tunes)
         context = StepContext(objective, observed, settings, state.steps)
 
-        damping, of_blocks, tuned = step_size.choose_damping(context, old.tuning, last)
+        damping, of_blocks, tuned = choose_damping(context, old.tuning, last)
         gradient, average = step_size.average_gradient(context, tuned, average)
         placed = objective.batch.like_parameters
         scaled, kept = self.update(state, observed, placed(gradient), of_blocks, refresh)

@@ -181,7 +181,7 @@ def _check_kept(function: Any, before: dict[Any, Any], after: dict[Any, Any], re
 
 
 def _is_static(leaf: Any) -> bool:
-    """What looks like data is not compiled in. It gets an error that names it."""
+    """Whether `leaf` is compiled in. What looks like data is not, and gets an error instead."""
     is_data = hasattr(leaf, "shape") or isinstance(leaf, Mapping | complex)
     return isinstance(leaf, Hashable) and not is_data
 

@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from kfac_tags._base import devices, meshes, versions
-from kfac_tags.tracer.graph import subjaxprs
+from kfac_tags._base import devices, jaxprs, meshes, versions
+from kfac_tags.tracer.building import subjaxprs
 
 Flat = Callable[..., Sequence[Any]]  # of arrays
 _SHARDINGS = ("out_sharding", "sharding")
@@ -74,7 +73,7 @@ def call_with_types(loss: Callable[[Any, Any], Any], params: Any, sharded: Shard
 
 
 def _typed(aval: Any, mesh: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
-    """A micro-batch is sharded like its batch, if the devices can share it."""
+    """The type `aval` with a sharding. A micro-batch gets its batch's, where that fits."""
 
     def fits(n: int, names: Any) -> bool:
         return n % math.prod(mesh.shape[name] for name in devices.axis_names(names)) == 0
@@ -92,27 +91,10 @@ def _retraced(function: Callable[..., Any], mesh: Any, types: Any, args: Any) ->
 
 
 def _evaluate(closed: Any, mesh: Any, *args: Any) -> list[Any]:
-    jaxpr, consts = versions.unpack(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-    def read(atom: Any) -> Any:
-        value = atom.val if isinstance(atom, core.Literal) else env[atom]
-        # JAX's own subclass of NumPy's array may name the mesh that it was traced under.
-        return np.asarray(value) if isinstance(value, np.ndarray) else value
-
-    for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-            env.update(zip(eqn.outvars, _equation(eqn, mesh, list(map(read, eqn.invars)))))
-    return list(map(read, jaxpr.outvars))
+    return jaxprs.evaluate(closed, functools.partial(_equation, mesh), *args)
 
 
-def _bind(eqn: core.JaxprEqn, params: dict[str, Any], *args: Any) -> list[Any]:
-    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-    return list(out) if eqn.primitive.multiple_results else [out]
-
-
-def _equation(eqn: core.JaxprEqn, mesh: Any, args: list[Any]) -> Sequence[Any]:
+def _equation(mesh: Any, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if name == "reshard":
         # The first constraint is for the cotangent, which goes back to the operand's sharding.
@@ -128,7 +110,9 @@ def _equation(eqn: core.JaxprEqn, mesh: Any, args: list[Any]) -> Sequence[Any]:
             return tuple(converted("", part) for part in value)
         return None if key in _SHARDINGS else bodies.get(id(value), value)
 
-    found = _bind(eqn, {key: converted(key, value) for key, value in eqn.params.items()}, *args)
+    found = jaxprs.bind(
+        eqn, {key: converted(key, value) for key, value in eqn.params.items()}, *args
+    )
     if eqn.params.get("out_sharding") is None:
         return found
     return [_constrained(a, var.aval) for a, var in zip(found, eqn.outvars)]
@@ -152,7 +136,7 @@ def _without_shardings(body: Any, mesh: Any) -> Any:
 def _with_rule(eqn: core.JaxprEqn, mesh: Any) -> Flat:
     """A call with a custom derivative, whose rule is traced with the explicit types too."""
     types = [atom.aval for atom in eqn.invars]
-    original = functools.partial(_bind, eqn, eqn.params)
+    original = functools.partial(jaxprs.bind, eqn, eqn.params)
 
     def body(*args: Any) -> list[Any]:
         return _evaluate(eqn.params["call_jaxpr"], mesh, *args)

@@ -26,7 +26,7 @@ def breaks(graph: Graph) -> set[Var]:
         if node.name not in _CHEAP or len(node.outputs) != 1:
             continue
         (result,) = node.outputs
-        terms = [var for var in node.inputs if var.size == result.size > 1 and var.value is None]
-        if is_float(result) and ((node.name in SUMS and len(terms) == 2) or summed & {*terms}):
+        arrays = [var for var in node.inputs if var.size == result.size > 1 and var.value is None]
+        if is_float(result) and ((node.name in SUMS and len(arrays) == 2) or summed & {*arrays}):
             (found if readers[result] > 1 else summed).add(result)
     return found

@@ -15,18 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kfac_tags._base import devices, versions
+from kfac_tags._base import manual_axes, versions
 from kfac_tags.kernels import barriers, convolutions
-from kfac_tags.tracer import chains, effects
 from kfac_tags.tracer.graph import CUSTOM_CALLS, Graph, Node, Var, holds, is_layer_tag
-from kfac_tags.tracer.loops import reversible_while
+from kfac_tags.tracer.running import chains, effects
+from kfac_tags.tracer.running.loops import reversible_while
 
 Values = dict[Var, Any]
 
 
 def zero_taps(variables: Iterable[Var]) -> list[jax.Array]:
     """A tap for each of `variables`."""
-    return [devices.zeros(var.stacked_shape, var.aval) for var in variables]
+    return [manual_axes.zeros(var.stacked_shape, var.aval) for var in variables]
 
 
 def run(
@@ -191,7 +191,7 @@ def _fetch(env: Values, variables: Iterable[Var]) -> list[Any]:
 
 
 def _as_array(a: Any) -> Any:
-    """A user's rule may index a constant with a tracer, which NumPy cannot do."""
+    """`a` as a JAX array. A user's rule may index a constant with a tracer, which NumPy cannot."""
     return jnp.array(a) if isinstance(a, np.ndarray) and a.ndim else a
 
 
@@ -242,7 +242,9 @@ def _cond(run: _Interpreter, node: Node, args: list[Any], taps: Mapping[Var, Any
 
 def _nothing(shape: tuple[int, ...], like: Any) -> Any:
     return (
-        devices.zeros(shape, like) if shape or devices.varying(like) else np.zeros((), like.dtype)
+        manual_axes.zeros(shape, like)
+        if shape or manual_axes.varying(like)
+        else np.zeros((), like.dtype)
     )
 
 

@@ -1,4 +1,4 @@
-"""How a loss pools its examples: the sums that it takes over them, and what it makes of those.
+"""Whether a loss is separable: which sums it takes over its examples, and what it makes of them.
 
 A loss can be split if it is `head(sums)`, where each sum adds a value of each example, and `head`
 is linear in the sums that carry a derivative. That covers means, sums, masks, signed weights and
@@ -28,7 +28,7 @@ _MOST_ROUNDS = 3  # of passes for sums that need other sums, as a variance needs
 
 
 class Sum(NamedTuple):
-    """A result of a top-level node that pools the examples."""
+    """A result of a top-level node that sums over the examples."""
 
     node: Node
     position: int
@@ -40,12 +40,12 @@ class Sum(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Pooling:
+class Separation:
     """Some results of a loss as a function of its sums over the examples.
 
     Attributes:
         results: the scalar, or the leaves of `aux`.
-        pooled: the values that add up examples, also inside loops.
+        summed: the values that add up examples, also inside loops.
         trained: the values that carry a derivative which counts.
         feedback: the operands, by node and position, in which each example reads the whole batch.
         head: gives the results that are not per example, and then the feedback. Its inputs are
@@ -57,7 +57,7 @@ class Pooling:
     growth: Growth
     results: list[Var]
     sums: list[Sum]
-    pooled: list[Var]
+    summed: list[Var]
     trained: set[Var]
     feedback: list[tuple[Node, int]]
     head: Graph
@@ -68,18 +68,18 @@ class Pooling:
     def scaling(self) -> Scaling:
         """What multiplies each trained value."""
         totals = [own.var for own in self.sums if own.var not in self.trained]
-        return Scaling(self.growth, self.growth.graph.nodes, self.pooled, totals, self.trained)
+        return Scaling(self.growth, self.growth.graph.nodes, self.summed, totals, self.trained)
 
     def divides_by(self, examples: int) -> bool:
-        """Whether a sum is divided by a constant that is the number of its terms for `examples`."""
+        """Whether the loss writes out a mean over so many `examples`, as `sum() / 32` does."""
         growth = self.growth
-        terms = {s.var: s.node.inputs[0].size // s.var.size // growth.size for s in self.sums}
+        summands = {s.var: s.node.inputs[0].size // s.var.size // growth.size for s in self.sums}
         for node in self.head.nodes:
-            if node.inputs and node.inputs[0] in terms:
+            if node.inputs and node.inputs[0] in summands:
                 if node.name in COPIES:
-                    terms[node.outputs[0]] = terms[node.inputs[0]]
+                    summands[node.outputs[0]] = summands[node.inputs[0]]
                 elif node.name == "div" and (by := _literal(growth, node.inputs[1])):
-                    is_count = number(by) in (examples, examples * terms[node.inputs[0]])
+                    is_count = number(by) in (examples, examples * summands[node.inputs[0]])
                     if is_count and by not in growth.powers:
                         return True
         return False
@@ -96,8 +96,8 @@ def uses_collectives(graph: Graph) -> bool:
     return any(node.name in COLLECTIVES for node in graph.walk())
 
 
-def of_scalar(growth: Growth, params: Collection[Var]) -> Pooling | Coupling:
-    """The pooling of the scalar that a loss returns, and of the inputs of its explicit tags."""
+def of_scalar(growth: Growth, params: Collection[Var]) -> Separation | Coupling:
+    """The separation of the scalar that a loss returns, and of the inputs of its explicit tags."""
     graph = growth.graph
     tags = [node for node in graph.walk() if is_loss_tag(node) and not is_inferred(node)]
     read = [var for tag in tags for var in tag.inputs]
@@ -105,8 +105,8 @@ def of_scalar(growth: Growth, params: Collection[Var]) -> Pooling | Coupling:
     return found if isinstance(found, Coupling) else _nonlinearity(found) or found
 
 
-def of_aux(growth: Growth) -> Pooling | Coupling:
-    """The pooling of all further results."""
+def of_aux(growth: Growth) -> Separation | Coupling:
+    """The separation of all further results."""
     results = growth.graph.outputs[1:]
     if any(growth.axes[var] and not growth.is_in_order(var) for var in results):
         return Coupling("one of its arrays interleaves the examples with another axis")
@@ -121,11 +121,11 @@ def mixing(growth: Growth, read: list[Var]) -> Coupling | None:
 
 def _find(
     growth: Growth, results: list[Var], read: list[Var], trained: set[Var], kinds: set[str]
-) -> Pooling | Coupling:
+) -> Separation | Coupling:
     graph, flow = growth.graph, growth.flow
     needed = flow.upstream([*results, *read])
     nodes = [node for node in graph.walk() if not needed.isdisjoint(node.outputs)]
-    pooled: dict[Var, Node] = {}
+    summed: dict[Var, Node] = {}
     for node in nodes:
         if found := growth.coupling(node, needed):
             return found
@@ -133,11 +133,11 @@ def _find(
         if grows == [True, False] and node.name not in WITH_BODIES:
             if _KINDS.get(node.name) not in kinds or not _starts_at_zero(growth, node):
                 return Coupling.at(node)
-            pooled[node.outputs[0]] = node
-    sums = _top_level_sums(growth, pooled, needed)
+            summed[node.outputs[0]] = node
+    sums = _top_level_sums(growth, summed, needed)
     if isinstance(sums, Coupling):
         return sums
-    feedback = _feedback(growth, nodes, sums, pooled, trained)
+    feedback = _feedback(growth, nodes, sums, summed, trained)
     if isinstance(feedback, Coupling):
         return feedback
 
@@ -156,8 +156,8 @@ def _find(
     rounds = _rounds(flow, sums, early)
     if len(rounds) > _MOST_ROUNDS:
         return Coupling.at(feedback[0][0], "gives each example a value of the whole batch")
-    parts = results, sums, list(pooled), trained, feedback, head, rounds, growth.draws(needed)
-    return Pooling(growth, *parts)
+    parts = results, sums, list(summed), trained, feedback, head, rounds, growth.draws(needed)
+    return Separation(growth, *parts)
 
 
 def _starts_at_zero(growth: Growth, node: Node) -> bool:
@@ -168,14 +168,14 @@ def _starts_at_zero(growth: Growth, node: Node) -> bool:
 
 
 def _top_level_sums(
-    growth: Growth, pooled: dict[Var, Node], needed: set[Var]
+    growth: Growth, summed: dict[Var, Node], needed: set[Var]
 ) -> list[Sum] | Coupling:
     """A loop or a branch whose results are linear in its inner sums counts as a sum itself."""
     sums = []
     for node in growth.graph.nodes:
-        if node.outputs and node.outputs[0] in pooled:
+        if node.outputs and node.outputs[0] in summed:
             sums.append(Sum(node, 0, _KINDS[node.name]))
-        inner = {var: at for var, at in pooled.items() if var.graph.owners()[:1] == [node]}
+        inner = {var: at for var, at in summed.items() if var.graph.owners()[:1] == [node]}
         if not inner:
             continue
         scaling, after = Scaling(growth, [node], inner), growth.flow.downstream(inner)
@@ -192,7 +192,7 @@ def _top_level_sums(
 
 
 def _feedback(
-    growth: Growth, nodes: list[Node], sums: list[Sum], pooled: Collection[Var], trained: set[Var]
+    growth: Growth, nodes: list[Node], sums: list[Sum], summed: Collection[Var], trained: set[Var]
 ) -> list[tuple[Node, int]] | Coupling:
     """The operands in which a node that works on examples reads a sum or the batch's size."""
     whole, found, counted = set(growth.powers), [], set(nodes)
@@ -209,7 +209,7 @@ def _feedback(
         whole.update(own.var for own in sums if own.node is node)
     # Inside a loop or a call, nothing can take the place of such a value.
     inside = {var for node in nodes for var in node.outputs if var.graph is not growth.graph}
-    seeds = {var for var in (*pooled, *growth.powers) if var.graph is not growth.graph}
+    seeds = {var for var in (*summed, *growth.powers) if var.graph is not growth.graph}
     outside = {var for node in growth.graph.nodes for var in node.outputs}
     reached = growth.flow.downstream(seeds, stop=outside | growth.places) & inside
     for node in nodes:
@@ -218,10 +218,10 @@ def _feedback(
     return found
 
 
-def _nonlinearity(pooling: Pooling) -> Coupling | None:
+def _nonlinearity(separation: Separation) -> Coupling | None:
     """The node of the head that is not linear in the trained sums, if there is one."""
-    linear = {own.var for own in pooling.sums} & pooling.trained
-    for node in pooling.head.nodes:
+    linear = {own.var for own in separation.sums} & separation.trained
+    for node in separation.head.nodes:
         if not linear.isdisjoint(node.inputs):
             if not is_linear(node, linear):
                 return Coupling.at(node, "is not linear in the sum of its examples")

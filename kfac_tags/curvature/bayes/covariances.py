@@ -43,7 +43,7 @@ class Eigenpairs:
 FittedCurvature = BlockOperator | Eigenpairs
 
 
-class BlockSpread(NamedTuple):
+class BlockCovariance(NamedTuple):
     """The covariance under a block-diagonal curvature."""
 
     basis: BlockOperator
@@ -71,7 +71,7 @@ class BlockSpread(NamedTuple):
         return {name: (a, 1.0) for name, a in self.values.items()}
 
 
-class RankSpread(NamedTuple):
+class RankCovariance(NamedTuple):
     """The covariance under `Eigenpairs`, in coordinates that the prior has whitened."""
 
     whitened: Eigenpairs  # of the data's precision
@@ -148,7 +148,7 @@ class RankSpread(NamedTuple):
         return {name: (values * self.priors[name], a) for name, a in found.items()}
 
 
-Spread = BlockSpread | RankSpread
+Covariance = BlockCovariance | RankCovariance
 
 
 def by_element(layout: Layout, numbers: Parts) -> Array:
@@ -160,16 +160,16 @@ def by_element(layout: Layout, numbers: Parts) -> Array:
     return layout.ravel(leaves)
 
 
-def spread_of(curvature: FittedCurvature, scale: Array, priors: Parts) -> Spread:
+def covariance_of(curvature: FittedCurvature, scale: Array, priors: Parts) -> Covariance:
     """The covariance `(scale · curvature + priors)⁻¹`."""
     if isinstance(curvature, Eigenpairs):
         return _whitened(curvature, scale, priors)
     values = {name: scale * a for name, a in curvature.eigenvalues().items()}
-    return BlockSpread(curvature, values, {k: 1 / (a + priors[k]) for k, a in values.items()})
+    return BlockCovariance(curvature, values, {k: 1 / (a + priors[k]) for k, a in values.items()})
 
 
 @meshes.compiled
-def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankSpread:
+def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankCovariance:
     values, every = scale * pairs.values, jnp.stack(list(priors.values()))
 
     def of_unequal_priors() -> tuple[Array, Array]:
@@ -179,7 +179,7 @@ def _whitened(pairs: Eigenpairs, scale: Array, priors: Parts) -> RankSpread:
 
     is_common = (every == every[0]).all()
     found = lax.cond(is_common, lambda: (values / every.mean(), pairs.vectors), of_unequal_priors)
-    return RankSpread(Eigenpairs(pairs.layout, pairs.format, *found), priors)
+    return RankCovariance(Eigenpairs(pairs.layout, pairs.format, *found), priors)
 
 
 def quadratic_form(curvature: FittedCurvature, leaves: Leaves) -> Array:

@@ -14,9 +14,10 @@ from jax import Array
 
 from kfac_tags._base.errors import FallbackWarning, warn
 from kfac_tags.kernels.differences import directional_derivative
+from kfac_tags.tracer.building import build
 from kfac_tags.tracer.dataflow import Flow, is_float, is_ref
-from kfac_tags.tracer.graph import CUSTOM_CALLS, TRANSPARENT, Graph, Node, Var, build
-from kfac_tags.tracer.interpreter import run
+from kfac_tags.tracer.graph import CUSTOM_CALLS, TRANSPARENT, Graph, Node, Var
+from kfac_tags.tracer.running.interpreter import run
 from kfac_tags.tracer.tracing import can_compile
 
 Arrays = list[Array]
@@ -24,7 +25,7 @@ Function = Callable[[Arrays], Arrays]
 Tangents = Callable[[Sequence[Any], Arrays], Arrays]  # of the operands and their tangents
 
 
-class _Call(NamedTuple):
+class _Kernel(NamedTuple):
     """A node as a function of its `moving` inputs alone, with only its floating-point results."""
 
     node: Node
@@ -88,13 +89,13 @@ def forward_modes(
     flow, applies, differenced = Flow(graph), {}, set[str]()
     moving, fine = flow.downstream(start), set[str]()
     for node in _on_path(graph, moving & flow.upstream(end)):
-        call = _Call(node, [i for i, var in enumerate(node.inputs) if var in moving])
-        if node.name in fine or call.allows(call.by_jvp):
+        kernel = _Kernel(node, [i for i, var in enumerate(node.inputs) if var in moving])
+        if node.name in fine or kernel.allows(kernel.by_jvp):
             fine.update(() if node.bodies else [node.name])
             continue
-        exact = [call.by_transposing] + [call.by_body] * (node.name in CUSTOM_CALLS)
-        tangents = next(filter(call.allows, exact), None)
-        applies[node] = call.with_rule(tangents or call.by_differences)
+        exact = [kernel.by_transposing] + [kernel.by_body] * (node.name in CUSTOM_CALLS)
+        tangents = next(filter(kernel.allows, exact), None)
+        applies[node] = kernel.with_rule(tangents or kernel.by_differences)
         differenced.update(() if tangents else [node.line])
     if differenced and reports:
         warn(
