@@ -32,9 +32,7 @@ Product = Callable[[Forward, Leaves], Leaves]
 
 
 def _hessian(forward: Forward, vector: Leaves) -> Leaves:
-    def scalar(params: Leaves) -> Array:
-        return forward.run(forward.analysis.original, params, reverse=True)[0][0]
-
+    scalar = functools.partial(forward.scalar, forward.analysis.original)
     return pushforward(jax.grad(scalar), forward.params)(forward.like_params(vector))
 
 

@@ -48,8 +48,14 @@ def test_reduce_is_exact_for_a_linear_mean_over_the_leading_axis_of_time():
     assert_close(found, np.kron(x.mean(0).T @ x.mean(0) / 8, np.eye(2)))
 
 
-def test_the_hessian_of_a_function_of_the_weights_alone_is_that_of_the_joined_batch():
+def test_the_hessian_of_a_term_without_a_layer_is_that_of_the_joined_batch():
     w, x = normal(3), normal(7, 3)
     loss = lambda w, x: (w**4).sum() * x.mean()
     found = kt.hessian(loss, w, [x[:2], x[2:]]).to_dense()
     assert_close(found, np.diag(12 * w**2 * x.mean()))
+
+
+def test_the_hessian_of_a_penalty_counts_once_in_a_stream():
+    w, x = normal(3), normal(7, 3)
+    found = kt.hessian(lambda w, x: (w**4).sum(), w, [x[:2], x[2:]]).to_dense()
+    assert_close(found, np.diag(12 * w**2))

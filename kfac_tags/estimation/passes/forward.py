@@ -111,6 +111,15 @@ class Forward:
         options.setdefault("without_effects", self._before)
         return run(graph, args, **options)
 
+    def scalar(self, graph: Graph, params: Leaves, **options: Any) -> Array:
+        """The scalar that `graph` returns at `params`, to be differentiated in reverse mode.
+
+        A scalar that the loss has summed over the devices becomes each device's own. The mean of
+        the devices' derivatives is then that of the whole, as it is for any other loss.
+        """
+        outputs = self.run(graph, params, reverse=True, **options)[0]
+        return manual_axes.vary(outputs[0], self._axes)
+
     def _run_first(self, graph: Graph, params: Leaves, **options: Any) -> Any:
         """Runs `graph` for the first time. If it gives the loss, this run has the effects."""
         has_effects = graph is self.analysis.original and not self._without_effects
@@ -216,9 +225,7 @@ class Forward:
         loss, ends = self._weighted(tag), loss_inputs([tag])
 
         def scalar(taps: list[Array]) -> Array:
-            tapped = dict(zip(ends, taps))
-            outputs = self.run(self.analysis.graph, self.params, taps=tapped, reverse=True)[0]
-            return manual_axes.vary(outputs[0], self._axes)
+            return self.scalar(self.analysis.graph, self.params, taps=dict(zip(ends, taps)))
 
         if slopes := _slopes(tag):
             found = [self.cotangents[slopes]]

@@ -8,7 +8,9 @@ from jax import Array
 
 from kfac_tags.estimation.splitting.scaling import ONE, Multiplier
 from kfac_tags.estimation.splitting.separability import Separation
+from kfac_tags.tracer.editing import redefine
 from kfac_tags.tracer.fragments import Fragment
+from kfac_tags.tracer.primitives import DEVICE_SUMS
 
 
 class Weight(NamedTuple):
@@ -33,6 +35,7 @@ class Divisor:
         totals: the numbers of the sums that are that total.
         summands: the summands that an example adds to it.
         function: gives the divisor from it, to the power of `sign`.
+        spans_devices: whether the loss itself adds up that total over the devices.
     """
 
     kind: Literal["nothing", "examples", "total", "several"]
@@ -42,6 +45,7 @@ class Divisor:
     summands: float = 1
     function: Fragment | None = None
     sign: int = 1
+    spans_devices: bool = False
 
     def stand_in(self, total: Array, examples: int) -> Array:
         """The total to run a batch with: its own, unless that is 0, as for a batch of padding."""
@@ -81,4 +85,8 @@ def find_divisor(separation: Separation, values: float) -> Divisor:
     summands = values if node.bodies else node.inputs[0].size / separation.growth.size
     function = Fragment.of(found.total, root, separation.growth.flow.producer.get, lambda _: True)
     scales |= separation.results[0] in scaling.offset
-    return Divisor("total", values, scales, same, summands, function, -found.sign)
+    # The function will be given the total of all devices, so it must not add them up again.
+    adding = [node for node in function.nodes if node.name in DEVICE_SUMS]
+    nodes = [redefine(n.outputs[0], n.inputs[0], n) if n in adding else n for n in function.nodes]
+    function = function._replace(nodes=nodes)
+    return Divisor("total", values, scales, same, summands, function, -found.sign, bool(adding))

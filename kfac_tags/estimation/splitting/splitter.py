@@ -247,9 +247,17 @@ class Splitter:
         assert found is not None
         return found
 
-    def check_joins(self) -> None:
-        """Raises unless this batch and others can stand for the one that holds them all."""
+    def check_joins(self, needs_totals: bool) -> None:
+        """Raises unless this batch and others can stand for the one that holds them all.
+
+        Args:
+            needs_totals: whether the batches can be weighed only after a pass over all of them.
+        """
         found: Separation | Coupling | None = self._own
+        divisor = self.divisor
+        has_own_total = divisor and divisor.kind == "total" and not divisor.spans_devices
+        if (needs_totals or has_own_total) and self.exchanges:
+            found = Coupling("it sums over the devices itself, and not over the batches")
         if found is not _FIXED_SIZE and self.weighs_by_tags:
             growth = self._growth(max(self.examples.size, 2))
             tags = [] if isinstance(growth, Coupling) else loss_tags(growth.graph)

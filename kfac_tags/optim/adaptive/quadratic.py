@@ -1,5 +1,6 @@
 """The exact quadratic approximation of the loss on one batch, along a few directions."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -36,8 +37,7 @@ def untagged(forward: Forward, directions: Sequence[Leaves]) -> Array:
     if not analysis.has_untagged_term:
         return jnp.zeros((n, n), analysis.layout.dtype)
 
-    def rest(params: Leaves) -> Array:
-        return forward.run(analysis.graph, params, hold=analysis.cuts, reverse=True)[0][0]
+    rest = functools.partial(forward.scalar, analysis.graph, hold=analysis.cuts)
 
     # Differences of gradients ask no more of the model than training does. They are exact for L2.
     lengths = jnp.stack([_small_step(forward, direction) for direction in directions])
