@@ -17,7 +17,7 @@ from jax import lax
 
 from benchmarks import contestant, workloads
 from benchmarks.step_time import alternate
-from kfac_tags.kernels import convolutions, inverses, patches, polar, reductions, stacks
+from kfac_tags.kernels import convolutions, inverses, patches, reductions, stacks
 from kfac_tags.tracer.running import chains
 
 
@@ -32,8 +32,9 @@ ABLATIONS = {
     "Cholesky sweep": Ablation(AUTOENCODER, {inverses._on_cpu: inverses._on_accelerator}),
     "patch loops": Ablation(CONVNET, {patches.is_suited: lambda *_: False}),
     "shared patch products": Ablation(CONVNET, {patches._by_shifts: patches._by_lines}),
-    "features last": Ablation(CONVNET, {convolutions.convolve: lambda f, _, x, w: f(x, w)}),
-    "Gram iteration": Ablation(TRANSFORMER, {polar._by_gram: polar._by_iteration}, "orthogonal"),
+    "features last": Ablation(
+        CONVNET, {convolutions.convolve: lambda f, _, x, w: f(x, w)}, "self-tuned"
+    ),
     "stored residuals": Ablation(TRANSFORMER | {"blocks": 16}, {chains.breaks: lambda _: set()}),
     "joined sums": Ablation(
         TRANSFORMER,

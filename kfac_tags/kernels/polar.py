@@ -1,34 +1,16 @@
 """The matrix sign `msign(U S Vᵀ) ≈ U Vᵀ`, by the five Newton-Schulz steps of Muon.
 
 The steps bring all but the smallest singular values to about 1, to within a third. That asks for
-little precision, so an accelerator works in bfloat16. A CPU gains nothing from that, and iterates
-on the small Gram matrix instead.
+little precision, so an accelerator works in bfloat16. A CPU gains nothing from that.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base.numerics import per_group
-from kfac_tags.kernels.products import matmul, narrowed, widened
+from kfac_tags.kernels.products import matmul, widened
 
 STEPS, COEFFICIENTS = 5, (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
-Sign = Callable[[Array], Array]  # of a stack [group, m, n]
-Formula = Callable[[Sign, Any], Any]  # of a pytree of arrays
-
-
-def evaluate(formula: Formula, arrays: Any) -> Any:
-    """`formula(msign, arrays)`, in the precision and with the `msign` that suit the platform."""
-
-    def on_accelerator(arrays: Any) -> Any:
-        return jax.tree.map(widened, formula(_by_iteration, narrowed(arrays)))
-
-    on_cpu = functools.partial(formula, _by_gram)
-    return lax.platform_dependent(arrays, cpu=on_cpu, default=on_accelerator)
 
 
 def inverse_norms(stack: Array) -> Array:
@@ -47,22 +29,11 @@ def _multiplier(gram: Array) -> Array:
     )
 
 
-def _by_iteration(matrix: Array) -> Array:
+def msign(matrix: Array) -> Array:
+    """The sign of each matrix of a stack [group, m, n]."""
     if matrix.shape[1] > matrix.shape[2]:
-        return _by_iteration(matrix.mT).mT
+        return msign(matrix.mT).mT
     matrix = per_group(matrix, inverse_norms(matrix)).astype(matrix.dtype)
     for _ in range(STEPS):
         matrix = matmul(_multiplier(matmul(matrix, matrix.mT)), matrix)
     return matrix
-
-
-def _by_gram(matrix: Array) -> Array:
-    """The same polynomial with two products of the matrix's size in place of ten."""
-    tall, matrix = matrix.shape[1] > matrix.shape[2], per_group(matrix, inverse_norms(matrix))
-    gram = matmul(matrix.mT, matrix) if tall else matmul(matrix, matrix.mT)
-    product = step = _multiplier(gram)
-    for _ in range(STEPS - 1):
-        gram = matmul(step, matmul(gram, step))
-        step = _multiplier(gram)
-        product = matmul(step, product)
-    return matmul(matrix, product) if tall else matmul(product, matrix)

@@ -1,6 +1,7 @@
 """Sums of outer products over the rows of a layer."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -62,3 +63,12 @@ def gram(rows: Array) -> Array:
     return lax.platform_dependent(
         rows, cpu=lambda a: gram(widened(a)), default=lambda a: outer_sum(a, a)
     )
+
+
+def in_low_precision(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """`function(arrays)`, which an accelerator computes in bfloat16 and then widens again."""
+
+    def on_accelerator(arrays: Any) -> Any:
+        return jax.tree.map(widened, function(narrowed(arrays)))
+
+    return lax.platform_dependent(arrays, cpu=function, default=on_accelerator)

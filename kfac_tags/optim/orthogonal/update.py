@@ -29,6 +29,7 @@ from kfac_tags.blocks.factors import Kronecker
 from kfac_tags.blocks.layout import Block, Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.kernels import polar
+from kfac_tags.kernels.products import in_low_precision
 from kfac_tags.kernels.stacks import Operands, map_stacked
 from kfac_tags.optim.orthogonal import clipping, defaults, rounding, starts, whitening
 from kfac_tags.optim.orthogonal.roles import Roles
@@ -213,20 +214,20 @@ class OrthogonalUpdate:
             is_active = nonzero.any(1, keepdims=True) & nonzero.any(2, keepdims=True)
             return jnp.where(is_active, self.roles.block_sizes[block] * step, 0)
 
-        def of_blocks(msign: polar.Sign, operands: Sequence[Operands]) -> list[Array]:
+        def of_blocks(operands: Sequence[Operands]) -> list[Array]:
             share = defaults.whitened_share(self.settings.total_steps)
-            return map_stacked(functools.partial(_unit_step, msign, share), operands, devices)
+            return map_stacked(functools.partial(_unit_step, share), operands, devices)
 
-        steps = polar.evaluate(of_blocks, operands)
+        steps = in_low_precision(of_blocks, operands)
         return dict(zip(blocks, map(sized, blocks, steps)))
 
 
-def _unit_step(msign: polar.Sign, share: Any, momentum: Array, left: Array, right: Array) -> Array:
+def _unit_step(share: Any, momentum: Array, left: Array, right: Array) -> Array:
     """`unit(Z)` for a stack [group, in, out]. A group of zeros stays zero."""
 
     def unit(stack: Array) -> Array:
         return per_group(stack, stack[0].size ** 0.5 * polar.inverse_norms(stack))
 
     roots = Kronecker.of((left, right))
-    plain = msign(roots.multiply(momentum))
+    plain = polar.msign(roots.multiply(momentum))
     return unit(share * unit(roots.multiply(plain)) + (1 - share) * unit(plain)).astype(plain.dtype)

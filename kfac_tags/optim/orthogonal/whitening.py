@@ -16,7 +16,7 @@ from kfac_tags.blocks.factors import Dense, Factor, Form
 from kfac_tags.blocks.layout import Block, Layout, Leaves
 from kfac_tags.blocks.statistics import EstimatorState, Sums
 from kfac_tags.kernels.polar import inverse_norms
-from kfac_tags.kernels.products import narrowed
+from kfac_tags.kernels.products import in_low_precision
 from kfac_tags.kernels.roots import inverse_fourth_root, least_ridge
 from kfac_tags.kernels.stacks import map_stacked
 from kfac_tags.optim.schedules import Setting, value_at
@@ -49,9 +49,7 @@ def gradient_sums(layout: Layout, gradient: Leaves, devices: Devices) -> Estimat
             found |= {block.name: pair for block, pair in zip(blocks, pairs)}
         return found
 
-    grams = lax.platform_dependent(
-        matrices, cpu=every_gram, default=lambda a: every_gram(narrowed(a))
-    )
+    grams = in_low_precision(every_gram, matrices)
 
     def orientations(block: Block) -> tuple[Sums, ...]:
         scale = inverse_norms(matrices[block.name]) ** 2
