@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from kfac_tags.kernels import polar
+from kfac_tags.kernels import polar, products
 from tests import models
 from tests.checkpointed import restore, save
 from tests.optim import formula
@@ -144,7 +144,7 @@ def test_each_platforms_sign_equals_that_from_the_svd(platform, tolerance, shape
     monkeypatch.setattr(lax, "platform_dependent", lambda *a, **of: of[platform](*a))
     full = np.array(normal(*shape))
     stack = np.stack([full, 1e12 * full, 1e-12 * full, 0 * full, np.outer(full[:, 0], full[0])])
-    found = jax.jit(polar.msign)(np.float32(stack))
+    found = jax.jit(lambda a: products.in_low_precision(polar.msign, a))(np.float32(stack))
     assert_close(found[:4], np.stack([msign(full)] * 3 + [0 * full]), tolerance)
     # Rounding is all that a matrix of rank one has in its other directions.
     assert np.linalg.norm(found[4], 2) < 1.3
