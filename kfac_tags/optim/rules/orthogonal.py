@@ -65,10 +65,11 @@ class Orthogonal(Rule[OrthogonalState]):
                 "`weight_decay` for the hidden layers, or `decoupled_decay` for all parameters."
             )
         factors = _choose_factors(settings.factors, options)
-        if factors == "layers":
-            settings = settings.with_defaults(decay=LAYERS_DECAY, curvature_period=LAYERS_PERIOD)
-        decay = defaults.factor_decay(settings.total_steps)
-        settings = settings.with_defaults(factors=factors, decay=decay, damping=defaults.DAMPING)
+        usual = (defaults.factor_decay(settings.total_steps), 1)
+        decay, period = (LAYERS_DECAY, LAYERS_PERIOD) if factors == "layers" else usual
+        settings = settings.with_defaults(
+            factors=factors, decay=decay, curvature_period=period, damping=defaults.DAMPING
+        )
         return cls(settings, options.get("mode", "empirical"))
 
     @staticmethod
