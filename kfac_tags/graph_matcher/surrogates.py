@@ -1,6 +1,6 @@
 """Tells a loss from a surrogate, whose gradient is wanted and whose value means nothing."""
 
-from kfac_tags.graph_matcher.facts import Facts, is_inferred, operand_of
+from kfac_tags.graph_matcher.facts import Facts, operand_of
 from kfac_tags.tracer.graph import Node, Var
 from kfac_tags.tracer.primitives import COMPLEX_PARTS, LAYOUT, is_linear
 
@@ -10,8 +10,6 @@ def is_surrogate(tag: Node, scalar: Var, facts: Facts) -> bool:
 
     It is then not the loss that the tag names, and has no least value.
     """
-    if is_inferred(tag) or "targets" in tag.params["roles"]:
-        return False
     moving = facts.flow.downstream([_unscaled(tag.inputs[0], facts)])
     between = moving & facts.flow.upstream([scalar])
     nodes = (facts.producer[var] for var in between if var in facts.producer)

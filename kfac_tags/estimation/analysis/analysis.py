@@ -14,7 +14,7 @@ from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
 from kfac_tags.graph_matcher.batch.examples import Examples
-from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
+from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.layers.matrices import closure
 from kfac_tags.graph_matcher.params.derived import derive
@@ -232,7 +232,8 @@ def match_layers(
     """
     graph, has_objective = duplicate(program.graph), program.has_objective
     leaves, batch = graph.inputs[: len(program.names)], graph.inputs[len(program.names) :]
-    tags, trained = loss_tags(graph), {i: leaves[i] for i in program.trained}
+    twins = dict(zip(program.graph.walk(), graph.walk()))
+    tags, trained = [twins[tag] for tag in program.tags], {i: leaves[i] for i in program.trained}
     facts = Facts(graph, trained.values(), batch, loss_inputs(tags))
     generic = paths.select("diagonal", options.diagonal, params).intersection(trained)
     match = matching.match(graph, trained, facts, [var.shape for var in leaves], generic)

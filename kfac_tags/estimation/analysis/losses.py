@@ -76,8 +76,9 @@ class Program:
     @functools.cached_property
     def has_objective(self) -> bool:
         """Whether the returned scalar is what the tagged losses are the curvature of."""
+        bare = (t for t in self.tags if not is_inferred(t) and "targets" not in t.params["roles"])
         scalars = self.graph.outputs[:1]
-        surrogates = (is_surrogate(tag, s, self.facts) for tag in self.tags for s in scalars)
+        surrogates = (is_surrogate(tag, s, self.facts) for tag in bare for s in scalars)
         return not self.tags_density and not any(surrogates)
 
     @property
@@ -195,7 +196,7 @@ def _with_derivative_rules(
 
 def _with_calls_opened(program: Program) -> Program:
     """Puts bodies in the place of the calls with custom derivatives that hide a loss or a layer."""
-    if not any(map(_hides_in(program), custom_calls(program.graph))):
+    if not any(_hides_in(program)(call) for call in custom_calls(program.graph)):
         return program
     graph = pruned(program.source.graph()) if program.from_rule else program.source.graph()
     opened = dataclasses.replace(program, graph=graph)
