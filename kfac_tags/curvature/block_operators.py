@@ -159,7 +159,7 @@ class BlockOperator(Operator):
         It fails if they have a part in which that matrix is zero, or only rounding.
         """
         check_damping(damping)
-        (powers, lost) = self._powers(damping, power)
+        powers, lost = self._powers(damping, power)
         ridge = jnp.asarray(damping, self.layout.dtype)
         found = self._tree(
             self.with_values(powers, leaves),

@@ -318,7 +318,7 @@ def influence(
         Koh and Liang, Understanding Black-box Predictions via Influence Functions, 2017. Grosse et
         al., Studying Large Language Model Generalization with Influence Functions, 2023.
 
-    ExampleLosses:
+    Examples:
         >>> import jax.numpy as jnp, kfac_tags as kt
         >>> loss = lambda w, x: kt.squared_error(x @ w, 0.0).mean()
         >>> w, x = jnp.ones((2, 1)), jnp.array([[1.0, 0.0], [0.0, 2.0]])

@@ -139,9 +139,8 @@ def evaluate(
             of(x) if axis is None else _in_parts(of, analyser.micro_batches(params, x), x, axis),
         )
 
-    return meshes.automatic(run, 0)(params, analyser.loss.pack_batch(params, x), covariance, keys)[
-        0
-    ]
+    packed = analyser.loss.pack_batch(params, x)
+    return meshes.automatic(run, 0)(params, packed, covariance, keys)[0]
 
 
 def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> int | None:

@@ -55,6 +55,6 @@ class ExampleLosses:
         if found.size == len(within) and can_compile(weight, jnp.zeros((), int)):
             weights = lax.map(weight, jnp.arange(found.size))
             return jnp.where(within > 0, weights * reciprocal(within), 0)
-        # ExampleLosses that are no rows of the batch's arrays get the mean of their values.
+        # Examples that are no rows of the batch's arrays get the mean of their values.
         values = by_example.totals(forward, [a != 0 for a in forward.signed_weights])
         return forward.count * reciprocal(values)

@@ -240,7 +240,7 @@ class _Meter:
         if not self.layout.diagonals:
             return
         # Passes have independent signs or columns, so the square of the batch's total gradient
-        # has no cross pairs between examples on average.
+        # has no cross terms between examples on average.
         for leaf in sorted({*self.match.refused, *self.match.generic} - self.by_sample):
             yield leaf, gradient[leaf].astype(self.dtype) ** power
         examples: dict[int, Any] = collections.defaultdict(int)

@@ -33,7 +33,7 @@ class Divisor:
         values: the loss values of an example.
         scales_penalty: whether a penalty would not count just once in a weighted mean of batches.
         totals: the numbers of the sums that are that total.
-        summands: the summands that an example adds to it.
+        summands: how many terms an example adds to that total.
         function: gives the divisor from it, to the power of `sign`.
         spans_devices: whether the loss itself adds up that total over the devices.
     """

@@ -25,7 +25,7 @@ def expose_experts(node: Node, facts: Facts, into: list[Node]) -> Node | None:
     an update of the factors computes anything of that size.
     """
     numbers = node.params["ragged_dot_dimension_numbers"]
-    (x, w, sizes) = node.inputs
+    x, w, sizes = node.inputs
     y = node.outputs[0]
     contracted, batched = (tuple(map(tuple, pair)) for pair in numbers.dot_dimension_numbers)
     found = (
