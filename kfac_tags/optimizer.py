@@ -26,6 +26,7 @@ from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats
 from kfac_tags.report.holdings import Holdings, OptimizerReport
 from kfac_tags.report.table import Report
+from kfac_tags.tracer.calls import explicit
 from kfac_tags.tracer.calls.arguments import PackedLoss, unpack
 from kfac_tags.tracer.calls.signatures import lacks
 from kfac_tags.tracer.tracing import naming_non_arrays
@@ -217,7 +218,7 @@ class Optimizer:
         self, params: Any, state: OptimizerState, *args: Any, **kwargs: Any
     ) -> tuple[Any, OptimizerState, Stats]:
         """The parameters and the state after one step on the loss, and what the step saw."""
-        packed, batch = self._loss.pack(params, args, kwargs)
+        packed, batch = self._loss.with_static_leaves(params, args, kwargs)
         leaves, tree = jax.tree.flatten(packed)
         if tree not in self._frozen:
             self._frozen[tree] = paths.select("frozen", self._analyser.options.frozen, packed)
@@ -236,6 +237,8 @@ class Optimizer:
             moved, state, stats = self._step(_joined(tree, unfrozen | frozen), state, batch)
             return {i: moved.get(i, a) for i, a in unfrozen.items()}, state, stats
 
+        # Reading every leaf's type is slow, so it is done once for each trace, not at each step.
+        batch = explicit.with_shardings(_joined(tree, unfrozen | frozen), batch)
         return meshes.automatic(step, 2)(unfrozen, state, frozen, batch)
 
     def _step(self, params: Any, state: OptimizerState, batch: Any) -> Outcome:

@@ -99,20 +99,21 @@ class PackedLoss:
             )
 
     def pack(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The parameters and the batch for `function(params, *args, **kwargs)`.
+        """The parameters and the batch for `function(params, *args, **kwargs)`."""
+        params, batch = self.with_static_leaves(params, args, kwargs)
+        with naming_non_arrays(params, batch):
+            return params, explicit.with_shardings(params, batch)
+
+    def with_static_leaves(
+        self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """The part of `pack` that must precede `jit`. Shardings can still be read inside it.
 
         Functions, strings and booleans are static. So are the Python numbers of a model that holds
         such leaves, or that is an equinox module and cannot be traced as it is. Any other number is
         traced, so that a step's number compiles nothing anew, unless the loss needs its value, as
         it does that of a shape.
         """
-        params, batch = self._with_static_leaves(params, args, kwargs)
-        with naming_non_arrays(params, batch):
-            return params, explicit.with_shardings(params, batch)
-
-    def _with_static_leaves(
-        self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Any]:
         if not args and list(kwargs) == ["batch"]:
             args, kwargs = (kwargs["batch"],), {}
         params = complex_leaves.split(params)
