@@ -65,6 +65,12 @@ class Analyser:
         """An analyser for scoring examples: it reports no fallback, and has no `axis_name`."""
         return Analyser(self.loss, dataclasses.replace(self.options, axis_name=None), False)
 
+    def with_micro_batches(self, size: int) -> "Analyser":
+        """The same analyser for another `micro_batch_size`."""
+        options = dataclasses.replace(self.options, micro_batch_size=size)
+        kind = self._needs_blocks, self._purpose, self._by_sample, self.fallbacks
+        return Analyser(self.loss, options, *kind)
+
     def for_batch(self, params: Any, batch: Any) -> Analysis:
         """The analysis for `batch`, or for each of its micro-batches."""
         return self(params, self.first_part(params, batch))

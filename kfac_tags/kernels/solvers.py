@@ -19,7 +19,7 @@ def _typical(diagonal: Array) -> Array:
     return jnp.sort(diagonal)[-1 - (diagonal > 0).sum() // 2]
 
 
-def damped_solver(gram: Array, damping: Array, is_noisy: bool) -> Solve:
+def damped_solver(gram: Array, damping: Array, is_noisy: bool, may_raise: bool) -> Solve:
     """Applies `(gram + damping · I)⁻¹`, for a `gram` that is positive semi-definite to rounding.
 
     Cholesky is several times as fast as eigenvalues, and is not upset by one very long row, such as
@@ -29,9 +29,11 @@ def damped_solver(gram: Array, damping: Array, is_noisy: bool) -> Solve:
     Args:
         is_noisy: whether outlying rows are shortened before that, so that they do not drown the
             others. It lowers their weight in what is left out, which a fit could not accept.
+        may_raise: whether each row's damping may rise to that row's rounding, which spares most
+            steps of a self-tuned run the eigenvalues.
     """
     eps, diagonal = jnp.finfo(gram.dtype).eps, jnp.diag(gram)
-    damped = gram + damping * jnp.eye(len(gram), dtype=gram.dtype)
+    damped = gram + jnp.diag(jnp.maximum(damping, may_raise * 32 * eps * diagonal))
     root = jnp.linalg.cholesky(damped)
     is_sound = (jnp.diag(root) ** 2 > jnp.maximum(damping / 2, 16 * eps * diagonal)).all()
 
@@ -43,14 +45,14 @@ def damped_solver(gram: Array, damping: Array, is_noisy: bool) -> Solve:
         values = jnp.maximum(values, damping * scales.min() ** 2)
         return jnp.where(values > 4 * eps * values[-1], 1 / values, 0), scales[:, None] * vectors
 
-    def unneeded() -> tuple[Array, Array]:
-        return jnp.zeros_like(gram[0]), jnp.zeros_like(gram)
-
-    inverses, vectors = lax.cond(is_sound, unneeded, spectrum)
+    inverses, matrix = lax.cond(is_sound, lambda: (jnp.zeros_like(diagonal), root), spectrum)
 
     def solve(vector: Array) -> Array:
-        by_eigenvalues = matmul(vectors, inverses * matmul(vector, vectors))
-        return jnp.where(is_sound, jax.scipy.linalg.cho_solve((root, True), vector), by_eigenvalues)
+        return lax.cond(
+            is_sound,
+            lambda: jax.scipy.linalg.cho_solve((matrix, True), vector),
+            lambda: matmul(matrix, inverses * matmul(vector, matrix)),
+        )
 
     return solve
 

@@ -68,6 +68,7 @@ class StepContext(NamedTuple):
     observed: Observation
     settings: Settings
     steps: Array  # those before this one
+    updates: Array  # the moves before this one, of which a step on sketches makes several
 
     def value(self, name: str) -> Array | None:
         """This step's value of a setting, or None if it has none."""

@@ -5,7 +5,6 @@ only the trained leaves.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -103,5 +102,4 @@ def _products(forward: Forward, _: Array, rows: Array) -> tuple[Array, None]:
     def product(row: Array) -> Array:
         return layout.ravel(forward.gauss_newton(layout.unravel(row)))
 
-    each = sum(math.prod(var.stacked_shape) for node in analysis.path for var in node.outputs)
-    return map_model(product, rows, max(_ELEMENTS // (each + layout.size), 1)), None
+    return map_model(product, rows, max(_ELEMENTS // (analysis.activations + layout.size), 1)), None

@@ -61,8 +61,7 @@ def most_exact(
         return "kfac", None, model.curvature("kfac", None)
     batches = float(count) / sum(math.prod(value_shape(tag)) for tag in analysis.tags)
     results = {var for node in analysis.path for var in node.outputs}
-    elements = sum(math.prod(var.stacked_shape) for var in results)
-    work = _PASSES * batches * (count_flops(analysis.graph, results) + elements)
+    work = _PASSES * batches * (count_flops(analysis.graph, results) + analysis.activations)
     products = MOST_FLOPS / max(work, 1)
     if layout.size <= min(MOST_DECOMPOSED, products):
         return "dense", None, model.curvature("dense", None)

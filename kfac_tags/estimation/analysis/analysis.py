@@ -161,6 +161,11 @@ class Analysis:
         return {facts.producer[v] for v in facts.live & facts.trained if v in facts.producer}
 
     @functools.cached_property
+    def activations(self) -> int:
+        """The elements of all values between the parameters and the losses."""
+        return sum(math.prod(var.stacked_shape) for node in self.path for var in node.outputs)
+
+    @functools.cached_property
     def rounding(self) -> float:
         """The machine epsilon of the coarsest type between the parameters and the losses."""
         values = [*self.params.values(), *(var for node in self.path for var in node.outputs)]

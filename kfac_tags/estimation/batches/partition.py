@@ -1,5 +1,6 @@
 """One batch as parts: its micro-batches on each device. It may itself be a part of a stream."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -134,6 +135,14 @@ class Partition:
         stacks, shares = self.stacked(self.in_turn(of_part)[1]), np.array(self.plan.sizes) / total
         combined = choose(self._program).combined
         return {i: combined(i, [stack[i] for stack in stacks], shares) for i in numbers}
+
+    def as_whole(self) -> Whole:
+        """What some of the examples need to know, to stand for this batch."""
+        plan = self.splitter.plan(self.shards, self.examples)
+        other = copy.copy(self)
+        other.plan = plan
+        totals = other._find_totals(lambda p: p.scalar, self.devices.sum, self.shards)
+        return Whole(self.examples, totals)
 
     def round(self, number: int) -> WholeSums:
         """This batch's share of the totals that a stream finds in its pass of that `number`."""

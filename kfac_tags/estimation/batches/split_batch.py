@@ -1,6 +1,7 @@
 """Runs the model on every part of a batch, in micro-batches and on devices, and adds up."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -81,6 +82,37 @@ class SplitBatch:
         if self._plan.count == 1:
             batch.kept = (self.with_effects() if with_effects else self).first()
         return batch
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether some of the examples can stand for all of them."""
+        splitter = self._parts.splitter
+        return splitter.is_separable and not splitter.exchanges
+
+    def in_micro_batches(self, count: int) -> "SplitBatch":
+        """The batch in `count` micro-batches, if it is whole so far and its loss allows that."""
+        parts = self._parts
+        if parts.is_split or self.devices.mesh is not None or not self.is_separable:
+            return self
+        analyser = self._analyser.with_micro_batches(math.ceil(parts.examples / count))
+        try:
+            return SplitBatch(analyser, self._whole_params, parts.batch)
+        except ValueError:  # Its `aux` may not split.
+            return self
+
+    def sketch(self, share: float, key: Array, params: Leaves) -> "SplitBatch":
+        """A random `share` of the examples at other `params`, whose loss stands for the batch's."""
+        parts, size = self._parts, self._plan.size
+        examples = parts.splitter.examples
+        count = max(math.ceil(share * examples.size), 2)
+        count -= count % size if 0 < size < count else 0
+        # One from each of equal strata. Evenly spaced ones could fall into step with a grid.
+        edges = np.arange(count + 1) * examples.size // count
+        chosen = jax.random.randint(key, (count,), edges[:-1], edges[1:])
+        leaves, tree = jax.tree.flatten(self._whole_params)
+        moved = jax.tree.unflatten(tree, [params.get(*pair) for pair in enumerate(leaves)])
+        batch = examples.map(lambda a: a[chosen], parts.batch)
+        return SplitBatch(self._analyser, moved, batch, parts.as_whole())
 
     @property
     def count(self) -> int:

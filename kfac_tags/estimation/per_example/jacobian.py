@@ -27,6 +27,7 @@ from kfac_tags.graph_matcher.facts import loss_inputs
 from kfac_tags.graph_matcher.layers.matrices import Matrix, closure
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels import grams
+from kfac_tags.kernels.products import outer_sum
 from kfac_tags.tracer.graph import Var
 
 _FEW_PASSES, _FEW_ELEMENTS = 32, 2**28  # more are reported
@@ -52,7 +53,7 @@ def sort_parameters(analysis: Analysis) -> Sorting:
 
 def check_cost(analysis: Analysis) -> None:
     """Warns of parameters whose part of `O` takes many passes, or much memory."""
-    sorting, count = sort_parameters(analysis), sum(map(_size, loss_inputs(analysis.tags)))
+    sorting, count = sort_parameters(analysis), count_rows(analysis)
     loose, derived = (sum(analysis.params[i].size for i in own) for own in sorting[:0:-1])
     if min(loose, count) > _FEW_PASSES:
         leaves = sorting.loose
@@ -76,6 +77,24 @@ def _size(var: Var) -> int:
     return math.prod(var.stacked_shape)
 
 
+def count_rows(analysis: Analysis) -> int:
+    """The rows of `O` on the analysed batch."""
+    return sum(map(_size, loss_inputs(analysis.tags)))
+
+
+def as_vector(analysis: Analysis, gradients: grams.Gradients) -> Array:
+    """The sum of some rows from `Jacobian.gradients`, in the order of `Layout.ravel`."""
+    layout, sorting = analysis.layout, sort_parameters(analysis)
+    leaves = {i: jnp.zeros(layout.shapes[i], layout.dtype) for i in layout.trained}
+    for matrix, sides in zip(sorting.matrices, gradients.layers, strict=True):
+        block = outer_sum(*(lax.collapse(a, 0, 2) for a in sides))
+        leaves |= {i: leaves[i] + a for i, a in matrix.source.scatter(block, layout.shapes).items()}
+    for own, columns in zip(filter(None, (sorting.derived, sorting.loose)), gradients.columns):
+        sizes = [leaves[i].size for i in own]
+        leaves |= dict(zip(own, lax.split(columns.sum(0), sizes)))
+    return layout.ravel(leaves)
+
+
 class Jacobian:
     """`O` on one device's batch, before any centring."""
 
@@ -87,7 +106,7 @@ class Jacobian:
             [n for n, _ in probes.example_parts(var.stacked_shape, self._samples.of_input[var])]
             for var in self._inputs
         ]
-        self.size = sum(map(_size, self._inputs))
+        self.size = count_rows(analysis)
 
     def flat(self, arrays: Sequence[Sequence[Array]]) -> Array:
         """One number for each row, from arrays shaped like the inputs of each loss."""
@@ -150,7 +169,7 @@ class Jacobian:
             if not sorting.derived:
                 return layers, []
             each = SampleGradients(self._forward, sorting.derived, uses, sites).each()
-            columns = jnp.concatenate([a.reshape(len(a), -1) for a in each.values()], 1)
+            columns = jnp.concatenate([a.reshape(len(a), -1) for _, a in sorted(each.items())], 1)
             return layers, [jnp.broadcast_to(columns, (count, columns.shape[1]))]
 
         if outer * inner == 1:

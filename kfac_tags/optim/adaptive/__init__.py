@@ -1,1 +1,1 @@
-"""How the natural rule and SPRING choose their own step size, momentum and damping."""
+"""How the natural rule chooses its own step size, momentum and damping."""

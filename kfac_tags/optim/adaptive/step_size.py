@@ -109,7 +109,7 @@ def _best_multiples(
     averaged = size - other[0, 0] - damping * lengths[0, 0]
     # A fixed momentum adds up the new part of many steps, so that part gets less room.
     bounded = step if momentum is None else step.at[1].set(0) / jnp.sqrt(1 - momentum**2)
-    objective, norm = context.objective, _parameter_norm(context.objective)
+    objective, norm = context.objective, parameter_norm(context.objective)
     others = objective.batch.analysis.has_untagged_term or bool(objective.weight_decay)
     factor = tuning.shrinkage(tuned, context.steps, approximation, bounded, averaged, norm, others)
     if rate is not None:
@@ -118,7 +118,7 @@ def _best_multiples(
     return factor * step[0], step[1] * (factor if momentum is None else 1)
 
 
-def _parameter_norm(objective: Objective) -> Array:
+def parameter_norm(objective: Objective) -> Array:
     """The norm that bounds a step's length. An affine model needs no bound."""
     analysis, params = objective.batch.analysis, objective.params
     # Weights that start near zero may move as if they had half the usual initial size.

@@ -32,7 +32,11 @@ SETTLE = 5  # steps that all measure their approximation
 
 
 class TuningState(NamedTuple):
-    """Running estimates. Checkpoints hold the names of the fields, so they cannot change."""
+    """Running estimates. Checkpoints hold the names of the fields, so they cannot change.
+
+    The comments are those of the natural rule. SPRING predicts the next batch's loss in `slope`,
+    and keeps its step's fall in `bend` and the largest curvature so far in `stiffness`.
+    """
 
     damping: Array  # 0 until there is a curvature to set it by
     untagged: Array  # the curvature of the untagged terms along the last direction
@@ -83,10 +87,14 @@ def age(state: TuningState, count: Array) -> Array:
     return jnp.where(state.recent > 4 * state.earlier, since.astype(count.dtype), count)
 
 
+def average_decay(state: TuningState, count: Array) -> Array:
+    """The decay of the gradient's average on noisy batches."""
+    return 1 - 1 / jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
+
+
 def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:
     """The decay of the gradient's average, and the part of the gradient that is added to it."""
-    horizon = jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
-    return (1 - 1 / horizon) * noise_level(state), LOOKAHEAD * noise_level(state)
+    return average_decay(state, count) * noise_level(state), LOOKAHEAD * noise_level(state)
 
 
 def _period(state: TuningState, count: Array) -> Array:
@@ -194,6 +202,18 @@ def minimise(
     return jnp.stack([rate, momentum])
 
 
+def exponent(state: TuningState) -> Array:
+    """The `a` of a loss that falls like `step ** -a`. Its averages lag by 1/17 and 1/5 of the run."""
+    return jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
+
+
+def budget(state: TuningState, count: Array) -> Array:
+    """The largest `δᵀGδ` on noisy batches, as a part of the loss that is left."""
+    power = jnp.where(age(state, count) < count, EXPONENT_AFTER_JUMP, exponent(state))
+    progress = jnp.maximum(power, LEAST_EXPONENT) / (age(state, count) + 1).astype(power.dtype)
+    return jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE)
+
+
 def shrinkage(
     state: TuningState,
     count: Array,
@@ -210,19 +230,11 @@ def shrinkage(
         norm: of the parameters; infinite if a long step cannot leave the approximation's range.
         has_other_terms: whether the objective has weight decay or an untagged term.
     """
-    # The two averages lag by about 1/17 and 1/5 of the steps, which makes this the exponent of
-    # a power law.
-    exponent = jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
-    exponent = jnp.where(age(state, count) < count, EXPONENT_AFTER_JUMP, exponent)
-    progress = jnp.maximum(exponent, LEAST_EXPONENT) / (age(state, count) + 1).astype(
-        exponent.dtype
-    )
     # `recent` knows only the tagged losses. If there are other terms, they may fall by more.
     gain = ratio((quadratic.slopes @ step) ** 2, 2 * step @ quadratic.curvature @ step)
     left = jnp.maximum(state.recent, gain) if has_other_terms else state.recent
-    budget = jnp.minimum(SHARE_PER_PROGRESS * progress, MOST_SHARE) * left
     spent = jnp.maximum(step @ quadratic.tagged @ step, step[0] ** 2 * averaged)
-    by_loss = jnp.sqrt(ratio(budget, spent, jnp.inf))
+    by_loss = jnp.sqrt(ratio(budget(state, count) * left, spent, jnp.inf))
     by_length = ratio(
         RADIUS * norm, jnp.sqrt(jnp.maximum(step @ quadratic.lengths @ step, 0)), jnp.inf
     )

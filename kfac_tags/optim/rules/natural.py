@@ -172,7 +172,7 @@ class Natural(Rule[PreconditionerState]):
 
         request = self.request(state, refresh)._replace(limit=tuning.outlier_limit(old.tuning))
         observed, tuned = observe(objective, request, settings.tunes), old.tuning
-        context = StepContext(objective, observed, settings, state.steps)
+        context = StepContext(objective, observed, settings, state.steps, state.steps)
         if (left := observed.evaluation.suboptimality) is not None:
             old = old._replace(tuning=tuning.after_outlier(tuned, left))
             is_void = tuning.began_with_outlier(tuned, state.steps, left)

@@ -12,8 +12,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kfac_tags._base.errors import describe, here
 from kfac_tags._base.numerics import reciprocal
@@ -26,8 +27,9 @@ from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.per_example.jacobian import check_cost
 from kfac_tags.kernels.reductions import dot
-from kfac_tags.optim.adaptive import safeguard
 from kfac_tags.optim.controls import Groups
+from kfac_tags.optim.least_squares import fits, systems
+from kfac_tags.optim.least_squares.problem import Problem
 from kfac_tags.optim.observation import (
     Evaluation,
     Objective,
@@ -36,13 +38,12 @@ from kfac_tags.optim.observation import (
     observe_factors,
 )
 from kfac_tags.optim.rules.base import Rule, check_inverting
-from kfac_tags.optim.sample_space import System
 from kfac_tags.optim.schedules import is_zero, value_at
 from kfac_tags.optim.settings import Settings
-from kfac_tags.optim.step import OptimizerState, Outcome, StepContext, commit
+from kfac_tags.optim.step import Move, OptimizerState, Outcome, Stats, StepContext, commit
 from kfac_tags.tags import families
 
-MOMENTUM = 0.9  # beside a damping that is given; a tuned one takes plain Gauss-Newton steps
+MOMENTUM = 0.9  # beside a damping that is given
 # The roots of these are diagonal and far from singular, so that `ε` can be had by a division.
 _INVERTIBLE = (families.Score, families.SquaredError, families.Normal)
 
@@ -79,7 +80,7 @@ class Spring(Rule[SpringState]):
                 f'rule="spring" ({here()}) has no curvature for `weight_decay`. Use '
                 "`decoupled_decay`."
             )
-        usual = 0.0 if settings.damping is None else MOMENTUM
+        usual = None if settings.damping is None else MOMENTUM
         return cls(settings.with_defaults(momentum=usual).scheduled())
 
     def analyser(self, loss: LossFunction, options: Options) -> Analyser:
@@ -102,61 +103,88 @@ class Spring(Rule[SpringState]):
     def precondition(
         self, state: SpringState, batch: SplitBatch, gradient: Leaves
     ) -> tuple[Leaves, SpringState]:
-        damping = value_at(self.settings.damping, state.steps, batch.analysis.layout.dtype)
+        layout, settings = batch.analysis.layout, self.settings
+        damping, momentum = (
+            value_at(a, state.steps, layout.dtype) for a in (settings.damping, settings.momentum)
+        )
         observed = observe_factors(batch, None, Evaluation(gradient))
-        return self._solved(state, observed, gradient, damping)[:2]
+        problem = Problem(batch.keeping(with_effects=False))
+        target, start = self._target(state, observed, problem, damping, momentum)
+        direction = systems.system_for(problem, damping, False).solve(target, start)
+        return direction, _advanced(state, observed, direction)
 
-    def _solved(
-        self, state: SpringState, observed: Observation, gradient: Leaves, ridge: Array
-    ) -> tuple[Leaves, SpringState, System]:
-        batch = observed.batch
-        batch = batch if batch.kept else batch.keeping(with_effects=False)
-        if not batch.has_equal_parts:
-            raise ValueError(
-                f'rule="spring" ({here()}) pairs each micro-batch with each other, and needs them '
-                "equally large. Pass a `micro_batch_size` that divides each device's batch."
-            )
-        layout, is_own = batch.analysis.layout, observed.evaluation.loss is not None
-        momentum = value_at(self.settings.momentum, state.steps, layout.dtype)
-        system, last = System(batch, ridge), layout.numbered(state.direction)
-        if is_own and _can_read_derivatives(batch.analysis):
-            derivatives, rest = system.derivatives()
-            scale = reciprocal(ridge)
+    def _target(
+        self,
+        state: SpringState,
+        observed: Observation,
+        problem: Problem,
+        damping: Array,
+        momentum: Array,
+    ) -> tuple[Array, Leaves]:
+        """`ε` and `u`."""
+        batch, layout, (gradient, loss, _) = problem.batch, problem.layout, observed.evaluation
+        if loss is not None and _can_read_derivatives(batch.analysis):
+            (target, rest), scale = problem.derivatives(), reciprocal(damping)
         else:
             self._check_damped(batch.analysis)
-            derivatives, rest, scale = jnp.zeros_like(ridge), gradient, 1 / ridge
-        start = {i: momentum * last[i] + scale * rest[i].astype(layout.dtype) for i in last}
-        direction = system.solve(derivatives, start)
-
-        healthy = observed.healthy & jnp.isfinite(dot(direction, direction))
-        kept = {i: jnp.where(healthy, a, last[i]) for i, a in direction.items()}
-        return direction, SpringState(state.steps + healthy, state.sums, layout.named(kept)), system
+            target, rest = jnp.zeros_like(problem.scales), batch.like_parameters(gradient)
+            scale = 1 / damping
+        last = layout.numbered(state.direction)
+        return target, {i: momentum * last[i] + scale * rest[i].astype(layout.dtype) for i in last}
 
     def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
-        settings, state, tuned = self.settings, old.preconditioner, old.tuning
-        objective = Objective(batch.keeping(), groups)
-        observed = observe(objective, None, with_suboptimality=settings.damping is None)
-        context = StepContext(objective, observed, settings, state.steps)
-        if (damping := context.value("damping")) is None:
-            tuned = safeguard.bound_damping(context, tuned)
-            damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
+        given = self.settings.learning_rate, self.settings.damping, self.settings.norm_constraint
+        is_free = batch.analysis.has_objective and all(a is None for a in given)
+        share = systems.sketch_share(batch) if is_free else None
+        whole = Objective(systems.in_bounded_memory(batch, share is not None).keeping(), groups)
+        steps = old.preconditioner.steps
+        if share is None:
+            return self._update(whole, old, steps, steps)
 
-        gradient = batch.like_parameters(observed.evaluation.gradient)
-        solved, kept, system = self._solved(state, observed, gradient, damping)
+        def on_sketch(carry: tuple[Leaves, OptimizerState], number: Array) -> tuple[Any, Stats]:
+            sketch = whole.batch.sketch(share, jax.random.key(number), carry[0])
+            objective = Objective(sketch.keeping(with_effects=False), groups)
+            params, state, stats = self._update(objective, carry[1], steps, number)
+            return (params, state), stats._replace(aux=None)
+
+        observed = observe(whole, None, with_suboptimality=False)
+        numbers = steps * systems.SKETCHES + jnp.arange(systems.SKETCHES, dtype=steps.dtype)
+        (params, new), stats = lax.scan(on_sketch, (batch.params, old), numbers)
+        direction = batch.analysis.layout.numbered(new.preconditioner.direction)
+        new = new._replace(preconditioner=_advanced(old.preconditioner, observed, direction))
+        move = Move({}, params, stats.learning_rate[-1], stats.momentum[-1], [])
+        return commit(observed, old, new, move, stats.damping[-1])
+
+    def _update(
+        self, objective: Objective, old: OptimizerState, steps: Array, updates: Array
+    ) -> Outcome:
+        """Observe, damping, direction, step size, commit."""
+        settings, state, tuned = self.settings, old.preconditioner, old.tuning
+        observed = observe(objective, None, with_suboptimality=settings.tunes)
+        context, batch = StepContext(objective, observed, settings, steps, updates), objective.batch
+        if settings.tunes:
+            tuned = fits.observe(context, tuned)
+        if (damping := context.value("damping")) is None:
+            tuned = fits.bound_damping(context, tuned)
+            damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
+        if (momentum := context.value("momentum")) is None:
+            momentum = fits.momentum(context, tuned)
+
+        problem = Problem(batch)
+        system = systems.system_for(problem, damping, settings.damping is None)
+        solved = system.solve(*self._target(state, observed, problem, damping, momentum))
         solved = batch.like_parameters(solved)
         direction = {i: -context.multiplier(i) * a for i, a in solved.items()}
 
         if settings.tunes:
-            correction = {
-                i: context.multiplier(i) * a for i, a in system.correction(direction).items()
-            }
-            move, factor = safeguard.search(context, direction, correction, damping)
-            tuned = tuned._replace(damping=factor * tuned.damping)
+            move, tuned = fits.search(
+                context, tuned, problem, system, direction, momentum
+            )
         else:
-            rate, momentum = context.value("learning_rate"), context.value("momentum")
-            assert rate is not None and momentum is not None
+            rate = context.value("learning_rate")
+            assert rate is not None
             move = context.move(direction, {}, dot(solved, solved), rate, momentum)[0]
-        new = old._replace(preconditioner=kept, tuning=tuned)
+        new = old._replace(preconditioner=_advanced(state, observed, solved), tuning=tuned)
         return commit(observed, old, new, context.decayed(move), damping)
 
     def _check_damped(self, analysis: Analysis) -> None:
@@ -165,6 +193,15 @@ class Spring(Rule[SpringState]):
                 f'rule="spring" needs a positive `damping` for {describe(analysis.loss)}. It can '
                 "do without only in `Optimizer`, on squared errors or densities with no other term."
             )
+
+
+def _advanced(state: SpringState, observed: Observation, direction: Leaves) -> SpringState:
+    """The state after a step, which keeps its `direction` if all is finite."""
+    layout = observed.batch.analysis.layout
+    healthy = observed.healthy & jnp.isfinite(dot(direction, direction))
+    last = layout.numbered(state.direction)
+    kept = {i: jnp.where(healthy, a, last[i]) for i, a in direction.items()}
+    return SpringState(state.steps + healthy, state.sums, layout.named(kept))
 
 
 def _can_read_derivatives(analysis: Analysis) -> bool:

@@ -1,0 +1,1 @@
+"""How accurate are PDE solutions, force fields and wavefunctions after a given time?"""

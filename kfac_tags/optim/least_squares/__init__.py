@@ -1,0 +1,1 @@
+"""The damped least-squares problem of a batch, which SPRING solves in one of three ways."""

@@ -1,0 +1,146 @@
+"""How SPRING tunes itself on a loss.
+
+Where each batch is the whole problem, it is the Levenberg-Marquardt method with a line search. A
+step on a noisy batch would fit that batch alone. So, like the natural rule, it measures how well
+each step predicts the next batch. As far as it does not, the steps share a momentum, keep a least
+damping, and change the outputs by no more than the run's progress warrants.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kfac_tags._base.numerics import ratio
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.kernels.reductions import dot
+from kfac_tags.optim.adaptive import tuning
+from kfac_tags.optim.adaptive.step_size import parameter_norm
+from kfac_tags.optim.adaptive.tuning import TuningState
+from kfac_tags.optim.least_squares.bending import bent
+from kfac_tags.optim.least_squares.problem import Problem
+from kfac_tags.optim.least_squares.systems import System
+from kfac_tags.optim.step import Move, StepContext
+
+_MOST_HALVINGS = 10  # of a step, after which the parameters stay where they are
+_LEAST_GAIN = 1e-4  # Armijo's condition: the part of the predicted fall that a step must reach
+_FULL_GAIN = 0.95  # a step that reaches this part needs no bending
+_FALL, _RISE = 3.0, 2.0  # of the damping, after a good and after a poor prediction
+_MOST_DAMPING = 1e6  # in units of the largest curvature so far
+_BOLD_STEPS, _FAST_EXPONENT = 50, 4.0  # a loss falls fast if it goes like the step to minus this
+_RADIUS = 0.06  # on noisy batches, the damping keeps a direction below this part of the parameters
+_BUDGET = 0.3  # of the natural rule's, whose steps are less alike from batch to batch
+
+
+class _Trial(NamedTuple):
+    """The state of the line search."""
+
+    count: Array  # type: ignore[assignment]
+    gain: Array  # the fall of the loss, over the predicted one
+    loss: Array
+    correction: Leaves
+
+
+def observe(context: StepContext, tuned: TuningState) -> TuningState:
+    """Compares the batch's loss with the one that the last step ended at, on its own batch."""
+    _, loss, left = context.observed.evaluation
+    assert loss is not None and left is not None
+    is_first = tuned.recent == 0
+    tuned = tuned._replace(
+        noise=jnp.where(is_first, 0, tuned.noise),
+        recent=jnp.where(is_first, left, tuned.recent),
+        earlier=jnp.where(is_first, left, tuned.earlier),
+    )
+    observed = tuning.observe(tuned, context.updates, loss.astype(left.dtype), left)
+    return observed._replace(damping=tuned.damping)
+
+
+def _caution(context: StepContext, tuned: TuningState) -> Array:
+    """From 0 on a full batch to 1 on noisy ones.
+
+    Fresh batches alone are no reason for it. Where the labels are exact, fitting each batch in turn
+    converges fast. So it waits for a run's first steps to pass, and for the loss to fall slowly.
+    """
+    age = jnp.minimum((context.updates + 1).astype(tuned.noise.dtype) / _BOLD_STEPS, 1)
+    speed = jnp.maximum(tuning.exponent(tuned), 0) / _FAST_EXPONENT
+    return tuning.noise_level(tuned) * age**2 / (1 + speed**4)
+
+
+def momentum(context: StepContext, tuned: TuningState) -> Array:
+    """Zero on a full batch, and on noisy ones the decay of the natural rule's average."""
+    return _caution(context, tuned) * tuning.average_decay(tuned, context.updates)
+
+
+def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
+    """Starts the damping at the curvature along the residual, and keeps it in range of that.
+
+    For least squares, that curvature is the squared gradient over twice the loss.
+    """
+    gradient, _, left = context.observed.evaluation
+    assert left is not None
+    along = ratio(dot(gradient, gradient), 2 * left)
+    unit = jnp.maximum(tuned.stiffness, along)
+    damping = jnp.where(tuned.damping > 0, tuned.damping, unit)
+    bounding = tuned.recent / (_RADIUS * parameter_norm(context.objective)) ** 2
+    least = _caution(context, tuned) * jnp.minimum(bounding, along)
+    least = jnp.maximum(least, jnp.finfo(unit.dtype).eps ** 1.25 * unit)
+    return tuned._replace(damping=jnp.clip(damping, least, _MOST_DAMPING * unit), stiffness=unit)
+
+
+def search(
+    context: StepContext,
+    tuned: TuningState,
+    problem: Problem,
+    system: System,
+    direction: Leaves,
+    momentum: Array,
+) -> tuple[Move, TuningState]:
+    """The longest move along `direction` that lowers the loss enough, and the next damping.
+
+    On noisy batches, only a loss that is not finite shortens the move that the budget allows.
+    """
+    batch, (gradient, loss, _) = problem.batch, context.observed.evaluation
+    assert loss is not None
+    image, level = problem.times(direction), _caution(context, tuned)
+    slope, curvature, is_noisy = dot(gradient, direction), (image**2).sum(), level > 0.5
+    loss = loss.astype(curvature.dtype)
+    if (given := context.value("learning_rate")) is None:
+        budget = _BUDGET * tuning.budget(tuned, context.updates) * tuned.recent
+        given = jnp.minimum(jnp.sqrt(ratio(budget, curvature, jnp.inf)) / level, 1)
+    longest = context.move(direction, {}, dot(direction, direction), given, momentum)[1][0]
+
+    def move(rate: Array, correction: Leaves) -> Move:
+        curved = {
+            i: a + ratio(context.multiplier(i) * correction[i], rate) for i, a in direction.items()
+        }
+        return context.move(curved, {}, dot(curved, curved), rate, momentum)[0]
+
+    def halved(old: _Trial) -> _Trial:
+        rate = longest / 2**old.count
+        predicted = -rate * (slope + rate * curvature / 2)
+
+        def trial(correction: Leaves) -> tuple[Leaves, Array]:
+            moved = move(rate, correction)
+            return moved.step, batch.loss(moved.params).astype(loss.dtype)
+
+        enough = jnp.where(is_noisy, jnp.inf, loss - _FULL_GAIN * predicted)
+        correction, found = bent(problem, system, rate * image, trial, enough)
+        gain = jnp.where(is_noisy, 1, ratio(loss - found, predicted))
+        return _Trial(old.count + 1, jnp.where(jnp.isfinite(found), gain, 0), found, correction)
+
+    zero = jnp.zeros_like(loss)
+    last = lax.while_loop(
+        lambda state: (state.gain < _LEAST_GAIN) & (state.count <= _MOST_HALVINGS),
+        halved,
+        _Trial(zero, zero, zero, {i: jnp.zeros_like(a) for i, a in direction.items()}),
+    )
+    has_failed = last.gain < _LEAST_GAIN
+    rate = jnp.where(has_failed, 0, longest / 2 ** (last.count - 1))
+    end = jnp.where(has_failed, loss, last.loss)
+
+    by_gain = jnp.where(last.gain > 0.75, 1 / _FALL, jnp.where(last.gain < 0.25, _RISE, 1))
+    factor = jnp.where(last.count > 1, _RISE**last.count, by_gain)
+    # A change within the rounding of the loss is no sign of another batch.
+    scale = jnp.abs(loss - end) + batch.analysis.rounding**0.5 * jnp.abs(loss)
+    tuned = tuned._replace(damping=factor * tuned.damping, slope=end, bend=scale)
+    return move(rate, last.correction), tuned
