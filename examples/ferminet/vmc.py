@@ -23,20 +23,20 @@ BURN_IN = 50  # samples
 
 
 class Settings(NamedTuple):
-    """An optimizer, and the numbers that it was tuned to."""
+    """An optimizer, and the numbers that it was tuned to. SPRING sets its own."""
 
     optimizer: str
     walkers: int
-    rate: float
-    half_rate_after: int  # steps
-    damping: float = 0.0
-    norm_constraint: float = 0.0
-    momentum: float = 0.0
+    rate: float | None = None
+    half_rate_after: int = 500  # steps
+    damping: float | None = None
+    norm_constraint: float | None = None
+    momentum: float | None = None
     determinants: int = 4
 
 
 TUNED = {
-    "spring": Settings("spring", 256, 0.05, 500, 1e-3, 0.05, 0.95),
+    "spring": Settings("spring", 256),
     "kfac": Settings("kfac", 512, 0.1, 500, 1e-4, 2e-3),
     "adam": Settings("adam", 512, 0.01, 500),
 }
@@ -106,7 +106,7 @@ class Vmc:
             opt = kt.Optimizer(
                 functools.partial(self.loss, centre=is_spring),
                 rule="spring" if is_spring else "natural",
-                learning_rate=schedule,
+                learning_rate=None if settings.rate is None else schedule,
                 momentum=settings.momentum,
                 damping=settings.damping,
                 norm_constraint=settings.norm_constraint,

@@ -17,19 +17,16 @@ from kfac_tags._base.errors import check_choice, here
 from kfac_tags.optimizer import Optimizer
 from kfac_tags.tags.losses import log_density
 
-# The rate is in units of one over the energy scale of a site, and halves after `_HALF_RATE` steps.
-_RULES: dict[str, dict[str, Any]] = {
-    "spring": {"learning_rate": 0.25, "momentum": 0.8, "damping": 2e-4, "norm_constraint": 0.05},
-    "natural": {
-        "learning_rate": 0.1,
-        "damping": 4e-4,
-        "norm_constraint": 0.05,
-        "curvature_period": 1,
-        "inverse_period": 1,
-        "decay": 0.95,
-    },
+# K-FAC's settings. The rate is in units of one over the energy scale of a site, and halves after
+# so many steps.
+_NATURAL = {
+    "damping": 4e-4,
+    "norm_constraint": 0.05,
+    "curvature_period": 1,
+    "inverse_period": 1,
+    "decay": 0.95,
 }
-_HALF_RATE = 150
+_RATE, _HALF_RATE = 0.1, 150
 _HERMITIAN_PROBES = 32
 _PROBES = 256  # configurations from which the energy scale is estimated
 
@@ -45,8 +42,8 @@ class VMC(nk.driver.AbstractDriver):
         hamiltonian: a Hermitian operator.
         variational_state: an `MCState`, with real or complex parameters. Its `chunk_size` bounds
             the size of the micro-batches.
-        rule: "spring", which is exact on the samples, or "natural" for K-FAC, whose cost grows
-            only linearly with their number.
+        rule: "spring", which is exact on the samples and tunes itself, or "natural" for K-FAC,
+            whose cost grows only linearly with their number.
         **settings: any of `Optimizer`'s, in place of the defaults.
 
     Attributes:
@@ -68,7 +65,7 @@ class VMC(nk.driver.AbstractDriver):
         self, hamiltonian: Any, *, variational_state: Any, rule: str = "spring", **settings: Any
     ) -> None:
         _check_problem(hamiltonian, variational_state)
-        check_choice("rule", rule, _RULES)
+        check_choice("rule", rule, ("spring", "natural"))
         super().__init__(variational_state, minimized_quantity_name="Energy")
         self._hamiltonian, self.chunk_size_bwd = hamiltonian.collect(), None
         log_psi = functools.partial(_log_psi, variational_state)
@@ -77,8 +74,10 @@ class VMC(nk.driver.AbstractDriver):
             log_p = log_density(2 * log_psi({"params": params, **rest}, samples), centre=True)
             return (deviations.conj() * log_p).real.mean()
 
-        peak = _RULES[rule]["learning_rate"] / _energy_scale(self._hamiltonian)
-        defaults = _RULES[rule] | {"learning_rate": lambda step: peak / (1 + step / _HALF_RATE)}
+        defaults: dict[str, Any] = {}
+        if rule == "natural":
+            peak = _RATE / _energy_scale(self._hamiltonian)
+            defaults = _NATURAL | {"learning_rate": lambda step: peak / (1 + step / _HALF_RATE)}
 
         @functools.cache
         def optimizers(size: int | None) -> Optimizer:

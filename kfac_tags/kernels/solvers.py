@@ -11,6 +11,8 @@ from kfac_tags._base.numerics import ratio, reciprocal
 from kfac_tags.kernels.products import matmul
 
 Solve = Callable[[Array], Array]
+Solver = Callable[[Array], Solve]  # takes the matrix
+_RISE = 16.0  # of the least damping of a row, from the machine epsilon
 _OUTLYING = 256.0  # a squared length, over the typical one
 
 
@@ -19,7 +21,7 @@ def _typical(diagonal: Array) -> Array:
     return jnp.sort(diagonal)[-1 - (diagonal > 0).sum() // 2]
 
 
-def damped_solver(gram: Array, damping: Array, is_noisy: bool, may_raise: bool) -> Solve:
+def damped_solver(gram: Array, damping: Array, is_noisy: bool) -> Solve:
     """Applies `(gram + damping · I)⁻¹`, for a `gram` that is positive semi-definite to rounding.
 
     Cholesky is several times as fast as eigenvalues, and is not upset by one very long row, such as
@@ -29,11 +31,9 @@ def damped_solver(gram: Array, damping: Array, is_noisy: bool, may_raise: bool) 
     Args:
         is_noisy: whether outlying rows are shortened before that, so that they do not drown the
             others. It lowers their weight in what is left out, which a fit could not accept.
-        may_raise: whether each row's damping may rise to that row's rounding, which spares most
-            steps of a self-tuned run the eigenvalues.
     """
     eps, diagonal = jnp.finfo(gram.dtype).eps, jnp.diag(gram)
-    damped = gram + jnp.diag(jnp.maximum(damping, may_raise * 32 * eps * diagonal))
+    damped = gram + damping * jnp.eye(len(gram), dtype=gram.dtype)
     root = jnp.linalg.cholesky(damped)
     is_sound = (jnp.diag(root) ** 2 > jnp.maximum(damping / 2, 16 * eps * diagonal)).all()
 
@@ -57,7 +57,25 @@ def damped_solver(gram: Array, damping: Array, is_noisy: bool, may_raise: bool) 
     return solve
 
 
-def with_free_means(solver: Callable[[Array], Solve], gram: Array, roots: Sequence[Array]) -> Solve:
+def definite_solver(gram: Array, damping: Array) -> Solve:
+    """Like `damped_solver`, but each row's damping rises until it exceeds that row's rounding.
+
+    No direction is then left out, so a run that lowers its own damping does not stall.
+    """
+
+    def factorised(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        ridge = jnp.maximum(damping, state[0] * jnp.diag(gram))
+        return _RISE * state[0], jnp.linalg.cholesky(gram + jnp.diag(ridge))
+
+    def has_failed(state: tuple[Array, Array]) -> Array:
+        return ~jnp.isfinite(state[1][-1, -1]) & (state[0] < 1)
+
+    first = jnp.full_like(gram, _RISE * jnp.finfo(gram.dtype).eps, shape=())
+    root = lax.while_loop(has_failed, factorised, (first, jnp.full_like(gram, jnp.nan)))[1]
+    return functools.partial(jax.scipy.linalg.cho_solve, (root, True))
+
+
+def with_free_means(solver: Solver, gram: Array, roots: Sequence[Array]) -> Solve:
     """The solve for `gram` with each of `roots` projected out of its rows and columns.
 
     The projection itself would spread one long row over all the others. So the solution is

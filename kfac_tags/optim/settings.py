@@ -76,6 +76,7 @@ class Settings(NamedTuple):
         if self.learning_rate is None or self.damping is None:
             raise ValueError(
                 f"{describe(analysis.loss)} tags a density and not a loss, so there is no "
-                "objective to tune on. Pass `learning_rate` and `damping`, such as 0.05 and 1e-3."
+                "objective to tune on. Pass `learning_rate` and `damping`, such as 0.05 and 1e-3, "
+                'or rule="spring", which tunes itself on the samples.'
             )
         return self.with_defaults(momentum=0.0)

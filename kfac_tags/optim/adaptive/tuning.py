@@ -34,8 +34,9 @@ SETTLE = 5  # steps that all measure their approximation
 class TuningState(NamedTuple):
     """Running estimates. Checkpoints hold the names of the fields, so they cannot change.
 
-    The comments are those of the natural rule. SPRING predicts the next batch's loss in `slope`,
-    and keeps its step's fall in `bend` and the largest curvature so far in `stiffness`.
+    The comments are those of the natural rule. On a loss, SPRING predicts the next batch's in
+    `slope`, and keeps its step's fall in `bend` and the largest curvature so far in `stiffness`.
+    On a density, it keeps the last variance in `bend`, and one over the rate in `stiffness`.
     """
 
     damping: Array  # 0 until there is a curvature to set it by
@@ -148,16 +149,22 @@ def observe(state: TuningState, count: Array, slope: Array, suboptimality: Array
     """Takes in a new batch: its `slope` along the last step, and the loss that is left."""
     miss = jnp.minimum(ratio(jnp.abs(slope - state.slope), state.bend, state.noise), 1)
     has_jumped = suboptimality > JUMP * jnp.maximum(state.recent, state.earlier)
-    horizon = jnp.where(has_jumped, 1, 1 + age(state, count) / 16).astype(suboptimality.dtype)
-    # In a run's first steps the age cannot show that `recent` stands for one skipped batch.
-    is_void = (state.recent > JUMP * state.earlier) & (state.recent > JUMP * suboptimality)
-    state = state._replace(recent=jnp.where(is_void, state.earlier, state.recent))
-    return state._replace(
+    return observe_size(state, count, suboptimality)._replace(
         damping=jnp.where(has_jumped, 0, state.damping),
         noise=state.noise + (miss - state.noise) / 4,
-        recent=state.recent + (suboptimality - state.recent) / horizon,
-        earlier=state.earlier
-        + (suboptimality - state.earlier) / (1 + count / 4).astype(suboptimality.dtype),
+    )
+
+
+def observe_size(state: TuningState, count: Array, left: Array) -> TuningState:
+    """Takes the loss that is `left` on a new batch into its two averages."""
+    has_jumped = left > JUMP * jnp.maximum(state.recent, state.earlier)
+    horizon = jnp.where(has_jumped, 1, 1 + age(state, count) / 16).astype(left.dtype)
+    # In a run's first steps the age cannot show that `recent` stands for one skipped batch.
+    is_void = (state.recent > JUMP * state.earlier) & (state.recent > JUMP * left)
+    recent = jnp.where(is_void, state.earlier, state.recent)
+    return state._replace(
+        recent=recent + (left - recent) / horizon,
+        earlier=state.earlier + (left - state.earlier) / (1 + count / 4).astype(left.dtype),
     )
 
 
@@ -205,6 +212,11 @@ def minimise(
 def exponent(state: TuningState) -> Array:
     """The `a` of a loss that falls like `step ** -a`. Its averages lag by 1/17 and 1/5 of the run."""
     return jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
+
+
+def slowness(state: TuningState, fast: float) -> Array:
+    """1 while the loss falls slowly. It is ½ where the `exponent` is `fast`, and then vanishes."""
+    return 1 / (1 + (jnp.maximum(exponent(state), 0) / fast) ** 4)
 
 
 def budget(state: TuningState, count: Array) -> Array:

@@ -32,12 +32,9 @@ class _Round(NamedTuple):
 class AmongSamples:
     """`φ = u + Oᵀ (O Oᵀ + λ I)⁻¹ (ε - O u)`. All devices solve the same system."""
 
-    def __init__(self, problem: Problem, damping: Array, is_tuned: bool) -> None:
+    def __init__(self, problem: Problem, damping: Array, solver: solvers.Solver) -> None:
         self._problem, self._damping = problem, damping
         self._is_fit = problem.batch.analysis.has_objective
-        solver = functools.partial(
-            solvers.damped_solver, damping=damping, is_noisy=not self._is_fit, may_raise=is_tuned
-        )
         self._solve = solvers.with_free_means(solver, _gram(problem), list(problem.roots.T))
 
     def _improved(self, target: Array, old: _Round) -> _Round:

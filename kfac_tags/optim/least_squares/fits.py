@@ -62,8 +62,7 @@ def _caution(context: StepContext, tuned: TuningState) -> Array:
     converges fast. So it waits for a run's first steps to pass, and for the loss to fall slowly.
     """
     age = jnp.minimum((context.updates + 1).astype(tuned.noise.dtype) / _BOLD_STEPS, 1)
-    speed = jnp.maximum(tuning.exponent(tuned), 0) / _FAST_EXPONENT
-    return tuning.noise_level(tuned) * age**2 / (1 + speed**4)
+    return tuning.noise_level(tuned) * age**2 * tuning.slowness(tuned, _FAST_EXPONENT)
 
 
 def momentum(context: StepContext, tuned: TuningState) -> Array:

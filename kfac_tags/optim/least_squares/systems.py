@@ -10,6 +10,7 @@ from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.per_example.jacobian import count_rows
+from kfac_tags.kernels import solvers
 from kfac_tags.optim.least_squares.among_parameters import AmongParameters
 from kfac_tags.optim.least_squares.among_samples import AmongSamples
 from kfac_tags.optim.least_squares.problem import Problem
@@ -39,9 +40,16 @@ def _is_among_parameters(analysis: Analysis, rows: int) -> bool:
 
 def system_for(problem: Problem, damping: Array, is_tuned: bool) -> System:
     """Solves among the samples or among the parameters, whichever are fewer."""
-    if _is_among_parameters(problem.batch.analysis, len(problem.scales)):
-        return AmongParameters(problem, damping, is_tuned)
-    return AmongSamples(problem, damping, is_tuned)
+    analysis = problem.batch.analysis
+
+    def solver(gram: Array) -> solvers.Solve:
+        if is_tuned:
+            return solvers.definite_solver(gram, damping)
+        return solvers.damped_solver(gram, damping, is_noisy=not analysis.has_objective)
+
+    if _is_among_parameters(analysis, len(problem.scales)):
+        return AmongParameters(problem, damping, solver)
+    return AmongSamples(problem, damping, solver)
 
 
 def sketch_share(batch: SplitBatch) -> float | None:

@@ -28,7 +28,7 @@ from kfac_tags.estimation.options import LossFunction, Options, Purpose
 from kfac_tags.estimation.per_example.jacobian import check_cost
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.least_squares import fits, systems
+from kfac_tags.optim.least_squares import densities, fits, systems
 from kfac_tags.optim.least_squares.problem import Problem
 from kfac_tags.optim.observation import (
     Evaluation,
@@ -85,10 +85,6 @@ class Spring(Rule[SpringState]):
 
     def analyser(self, loss: LossFunction, options: Options) -> Analyser:
         return Analyser(loss, options, needs_blocks=False, purpose=Purpose.TRAINING, by_sample=True)
-
-    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
-        self.settings.resolve(analysis)  # A density without its numbers is refused at `init`.
-        return False, False
 
     def measured(self, analysis: Analysis) -> Layout:
         return dataclasses.replace(analysis.layout, blocks=(), diagonals=())
@@ -160,15 +156,18 @@ class Spring(Rule[SpringState]):
     ) -> Outcome:
         """Observe, damping, direction, step size, commit."""
         settings, state, tuned = self.settings, old.preconditioner, old.tuning
-        observed = observe(objective, None, with_suboptimality=settings.tunes)
-        context, batch = StepContext(objective, observed, settings, steps, updates), objective.batch
-        if settings.tunes:
+        batch, is_fit = objective.batch, objective.batch.analysis.has_objective
+        observed = observe(objective, None, with_suboptimality=settings.tunes and is_fit)
+        context = StepContext(objective, observed, settings, steps, updates)
+        if settings.tunes and is_fit:
             tuned = fits.observe(context, tuned)
-        if (damping := context.value("damping")) is None:
+        if (damping := context.value("damping")) is None and is_fit:
             tuned = fits.bound_damping(context, tuned)
             damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
+        elif damping is None:
+            damping = densities.damping(tuned, not _can_read_derivatives(batch.analysis))
         if (momentum := context.value("momentum")) is None:
-            momentum = fits.momentum(context, tuned)
+            momentum = (fits if is_fit else densities).momentum(context, tuned)
 
         problem = Problem(batch)
         system = systems.system_for(problem, damping, settings.damping is None)
@@ -176,14 +175,15 @@ class Spring(Rule[SpringState]):
         solved = batch.like_parameters(solved)
         direction = {i: -context.multiplier(i) * a for i, a in solved.items()}
 
-        if settings.tunes:
-            move, tuned = fits.search(
-                context, tuned, problem, system, direction, momentum
-            )
-        else:
+        if not settings.tunes:
             rate = context.value("learning_rate")
             assert rate is not None
             move = context.move(direction, {}, dot(solved, solved), rate, momentum)[0]
+        elif is_fit:
+            move, tuned = fits.search(context, tuned, problem, system, direction, momentum)
+        else:
+            both = solved, problem.layout.numbered(state.direction)
+            move, tuned = densities.move(context, tuned, problem, both, momentum)
         new = old._replace(preconditioner=_advanced(state, observed, solved), tuning=tuned)
         return commit(observed, old, new, context.decayed(move), damping)
 

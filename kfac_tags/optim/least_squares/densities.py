@@ -1,0 +1,76 @@
+"""How SPRING tunes itself on a density, such as a wavefunction's.
+
+There is no loss to check a step against, only the next samples' gradient. The rate rises while that
+still falls along the last direction, and drops once the steps overshoot or follow noise. Lengths
+are root mean square changes of the log-density, so the units of the energy do not matter.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_tags._base.numerics import ratio
+from kfac_tags.blocks.layout import Leaves
+from kfac_tags.kernels.reductions import dot
+from kfac_tags.optim.adaptive import tuning
+from kfac_tags.optim.adaptive.tuning import TuningState
+from kfac_tags.optim.least_squares.problem import Problem
+from kfac_tags.optim.step import Move, StepContext
+
+_FIRST_LENGTH, _LONGEST = 0.03, 0.5  # of a step
+_RADIUS = 0.25  # the longest move of the parameters
+_FIRST_DAMPING = 1e-2
+_LEAST_GAIN, _EARLY_STEPS = 0.05, 4  # of the rate's logarithm; the gain starts at 1 and falls
+_OVERSHOOT = 3.0  # a slope that turns and grows so many times corrects the rate at once
+_MOST_MOMENTUM, _MOMENTUM_STEPS = 0.95, 20
+_FAST_EXPONENT = 8.0  # a variance that falls like the step to minus this needs no momentum
+
+
+def damping(tuned: TuningState, divides_gradient: bool) -> Array:
+    """Under it, a step as long as the last one moves the parameters by at most the radius.
+
+    Args:
+        divides_gradient: whether the gradient is divided by the damping, which loses digits.
+    """
+    least = jnp.finfo(tuned.damping.dtype).eps ** (0.5 if divides_gradient else 1)
+    return jnp.maximum(jnp.where(tuned.damping > 0, tuned.damping, _FIRST_DAMPING), least)
+
+
+def momentum(context: StepContext, tuned: TuningState) -> Array:
+    """It rises as the run settles. While the variance falls fast, old directions only mislead."""
+    steps = context.steps.astype(tuned.damping.dtype)
+    most = jnp.minimum(steps / (steps + _MOMENTUM_STEPS), _MOST_MOMENTUM)
+    return most * tuning.slowness(tuned, _FAST_EXPONENT)
+
+
+def move(
+    context: StepContext,
+    tuned: TuningState,
+    problem: Problem,
+    directions: tuple[Leaves, Leaves],
+    momentum: Array,
+) -> tuple[Move, TuningState]:
+    """The step against the first of two `directions`. The second is that of the last step."""
+    (new, last), gradient = directions, context.observed.evaluation.gradient
+    # The variance of the local energy, as far as the parameters can explain it.
+    variance, size = (problem.centred(problem.times(new)) ** 2).sum(), dot(new, new)
+    length = jnp.sqrt(variance)
+
+    slope = dot(gradient, last)
+    agreement = jnp.clip(ratio(slope, length * jnp.sqrt(tuned.bend)), -1, 1)
+    gain = jnp.maximum(_EARLY_STEPS / (_EARLY_STEPS + context.steps), _LEAST_GAIN)
+    overshoot = -ratio(slope, tuned.bend)
+    change = jnp.where(overshoot > _OVERSHOOT, 1 / (1 + overshoot), jnp.exp(gain * agreement))
+    wanted = ratio(change.astype(size.dtype), tuned.stiffness, ratio(_FIRST_LENGTH, length))
+    most = jnp.minimum(ratio(_LONGEST, length, jnp.inf), ratio(_RADIUS, jnp.sqrt(size), jnp.inf))
+
+    given = context.value("learning_rate")
+    direction = {i: -context.multiplier(i) * a for i, a in new.items()}
+    rate = jnp.minimum(wanted, most) if given is None else given
+    found, (used, _) = context.move(direction, {}, size, rate, momentum)
+    tuned = tuning.observe_size(tuned, context.steps, variance)
+    return found, tuned._replace(
+        damping=(used * length / _RADIUS) ** 2,
+        # While a bound holds the steps back, the rate must not run away.
+        stiffness=ratio(jnp.ones_like(used), jnp.minimum(wanted, 2 * used)),
+        bend=variance,
+    )
