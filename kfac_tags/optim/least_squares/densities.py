@@ -1,8 +1,10 @@
 """How SPRING tunes itself on a density, such as a wavefunction's.
 
-There is no loss to check a step against, only the next samples' gradient. The rate rises while that
-still falls along the last direction, and drops once the steps overshoot or follow noise. Lengths
-are root mean square changes of the log-density, so the units of the energy do not matter.
+There is no loss to check a step against, only the next samples' gradient. In the first steps, the
+rate rises while that still falls along the last direction, and drops if it has turned. Later that
+test would be misled, since a Markov chain's next samples resemble those that the step was fitted
+to. So the rate then falls like one over the steps, unless the variance is falling fast. Lengths are
+root mean square changes of the log-density, so the units of the energy do not matter.
 """
 
 import jax.numpy as jnp
@@ -17,10 +19,11 @@ from kfac_tags.optim.least_squares.problem import Problem
 from kfac_tags.optim.step import Move, StepContext
 
 _FIRST_LENGTH, _LONGEST = 0.03, 0.5  # of a step
-_RADIUS = 0.25  # the longest move of the parameters
+_RADIUS, _HALF_RADIUS_STEPS = 0.25, 200  # the longest move of the parameters
 _FIRST_DAMPING = 1e-2
-_LEAST_GAIN, _EARLY_STEPS = 0.05, 4  # of the rate's logarithm; the gain starts at 1 and falls
-_OVERSHOOT = 3.0  # a slope that turns and grows so many times corrects the rate at once
+_EARLY_STEPS, _SEARCH_STEPS = 4, 50  # the gain of the rate's search halves, and then fades
+_HALF_RATE_STEPS = 60
+_OVERSHOOT = 1.5  # a slope that turns and grows so many times corrects the rate at once
 _MOST_MOMENTUM, _MOMENTUM_STEPS = 0.95, 20
 _FAST_EXPONENT = 8.0  # a variance that falls like the step to minus this needs no momentum
 
@@ -35,10 +38,9 @@ def damping(tuned: TuningState, divides_gradient: bool) -> Array:
     return jnp.maximum(jnp.where(tuned.damping > 0, tuned.damping, _FIRST_DAMPING), least)
 
 
-def momentum(context: StepContext, tuned: TuningState) -> Array:
+def momentum(tuned: TuningState) -> Array:
     """It rises as the run settles. While the variance falls fast, old directions only mislead."""
-    steps = context.steps.astype(tuned.damping.dtype)
-    most = jnp.minimum(steps / (steps + _MOMENTUM_STEPS), _MOST_MOMENTUM)
+    most = jnp.minimum(tuned.slope / (tuned.slope + _MOMENTUM_STEPS), _MOST_MOMENTUM)
     return most * tuning.slowness(tuned, _FAST_EXPONENT)
 
 
@@ -53,24 +55,26 @@ def move(
     (new, last), gradient = directions, context.observed.evaluation.gradient
     # The variance of the local energy, as far as the parameters can explain it.
     variance, size = (problem.centred(problem.times(new)) ** 2).sum(), dot(new, new)
-    length = jnp.sqrt(variance)
+    length, radius = jnp.sqrt(variance), _RADIUS / (1 + tuned.slope / _HALF_RADIUS_STEPS)
 
-    slope = dot(gradient, last)
+    slope, age = dot(gradient, last), tuned.slope
     agreement = jnp.clip(ratio(slope, length * jnp.sqrt(tuned.bend)), -1, 1)
-    gain = jnp.maximum(_EARLY_STEPS / (_EARLY_STEPS + context.steps), _LEAST_GAIN)
-    overshoot = -ratio(slope, tuned.bend)
-    change = jnp.where(overshoot > _OVERSHOOT, 1 / (1 + overshoot), jnp.exp(gain * agreement))
-    wanted = ratio(change.astype(size.dtype), tuned.stiffness, ratio(_FIRST_LENGTH, length))
-    most = jnp.minimum(ratio(_LONGEST, length, jnp.inf), ratio(_RADIUS, jnp.sqrt(size), jnp.inf))
+    gain = _EARLY_STEPS / (_EARLY_STEPS + age) / (1 + (age / _SEARCH_STEPS) ** 2)
+    fall = tuning.slowness(tuned, _FAST_EXPONENT) / (_HALF_RATE_STEPS + age)
+    overshoot = -ratio(slope, jnp.maximum(tuned.bend, tuned.recent))
+    change = jnp.where(overshoot > _OVERSHOOT, 1 / (1 + overshoot), jnp.exp(gain * agreement - fall))
+    wanted = ratio(change, tuned.stiffness, ratio(_FIRST_LENGTH, length))
+    most = jnp.minimum(ratio(_LONGEST, length, jnp.inf), ratio(radius, jnp.sqrt(size), jnp.inf))
 
     given = context.value("learning_rate")
     direction = {i: -context.multiplier(i) * a for i, a in new.items()}
     rate = jnp.minimum(wanted, most) if given is None else given
     found, (used, _) = context.move(direction, {}, size, rate, momentum)
-    tuned = tuning.observe_size(tuned, context.steps, variance)
+    tuned = tuning.observe_size(tuned, age.astype(int), variance)
     return found, tuned._replace(
-        damping=(used * length / _RADIUS) ** 2,
+        damping=(used * length / radius) ** 2,
         # While a bound holds the steps back, the rate must not run away.
         stiffness=ratio(jnp.ones_like(used), jnp.minimum(wanted, 2 * used)),
         bend=variance,
+        slope=age + 1,
     )

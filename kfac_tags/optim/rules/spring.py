@@ -167,7 +167,7 @@ class Spring(Rule[SpringState]):
         elif damping is None:
             damping = densities.damping(tuned, not _can_read_derivatives(batch.analysis))
         if (momentum := context.value("momentum")) is None:
-            momentum = (fits if is_fit else densities).momentum(context, tuned)
+            momentum = fits.momentum(context, tuned) if is_fit else densities.momentum(tuned)
 
         problem = Problem(batch)
         system = systems.system_for(problem, damping, settings.damping is None)
