@@ -1,10 +1,11 @@
 """SPRING with no settings beside Adam followed by L-BFGS, at equal seconds, in float64.
 
 Seconds include compiling. The baseline spends a fifth of them in Adam, on 4,000 points at a time.
-Adam's rate is the one of `RATES` whose own phase ends at the lowest loss, with seed 0.
+It runs whole with each of Adam's rates, so that the best of those runs can be taken.
 """
 
 import argparse
+import itertools
 import resource
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import optax
 import kfac_tags as kt
 from benchmarks.science.equations import EQUATIONS, Equation, init
 
-RATES, ADAM_SHARE, ADAM_POINTS, EDGE = (0.001, 0.003, 0.01, 0.03), 0.2, 4000, 400
+RATES, ADAM_SHARE, ADAM_POINTS, EDGE = (0.003, 0.01, 0.03), 0.2, 4000, 400
 SIZES = {"small": ([20] * 4, 4000), "large": ([100] * 3, 100_000)}  # the widths and the points
 
 
@@ -95,20 +96,13 @@ def race(name: str, args: argparse.Namespace) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(f"| {name} | {who} | {seed} | {error(params):.1e} | {steps} | {peak:.1f} |", flush=True)
 
-    def after_adam(rate: float) -> float:
-        params, batch, _ = problem(0)
-        trained = adam(equation, params, batch, first, rate)
-        return float(equation.loss(trained, (batch[0][:ADAM_POINTS], *batch[1:])))
-
     for seed in args.seeds if args.only != "baseline" else ():
         params, _, draw = problem(seed)
         report("SPRING", seed, *spring(equation, params, draw, args.seconds))
-    if args.only != "spring":
-        rate = args.rate or min(RATES, key=after_adam)
-        for seed in args.seeds:
-            params, batch, _ = problem(seed)
-            params = adam(equation, params, batch, first, rate)
-            report(f"Adam at {rate}", seed, *lbfgs(equation, params, batch, args.seconds - first))
+    for rate, seed in itertools.product(args.rates, args.seeds if args.only != "spring" else ()):
+        params, batch, _ = problem(seed)
+        params = adam(equation, params, batch, first, rate)
+        report(f"Adam at {rate}", seed, *lbfgs(equation, params, batch, args.seconds - first))
 
 
 def main() -> None:
@@ -118,7 +112,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--only", choices=("spring", "baseline"))
-    parser.add_argument("--rate", type=float, help="Adam's, in place of a sweep")
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="Adam's")
     parser.add_argument("--fresh", action="store_true", help="SPRING draws points at each step")
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)

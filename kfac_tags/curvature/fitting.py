@@ -1,6 +1,7 @@
 """K-FAC and EK-FAC over a data set."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.checks import check_labels, check_weights
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
+from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
 
 
 class Fitted(NamedTuple):
@@ -64,12 +66,19 @@ class Fitting:
         self._key, self._joining = jax.random.key(0) if key is None else key, Joining(analyser)
         check_key(self._key)
         # JAX's own cache of static arguments would keep the loss alive after this object.
-        self._compiled: dict[tuple[Statistic, bool], Callable[..., Weighted]] = {}
+        self._compiled: dict[tuple[Statistic, bool, bool], Callable[..., Weighted]] = {}
 
     @functools.cached_property
     def whole(self) -> Whole:
         """What the batches need to know of each other."""
         return self._joining.whole(self._params, self._stream)
+
+    @property
+    def outputs(self) -> int:
+        """The most outputs of the model that one loss value depends on."""
+        tags = self._analyser.for_batch(self._params, self._stream.first).tags
+        sizes = (sum(math.prod(v.stacked_shape) for v in loss_inputs([tag])) for tag in tags)
+        return max(n // max(math.prod(value_shape(tag)), 1) for n, tag in zip(sizes, tags))
 
     def __call__(self, method: str, observations: Observations | None = None) -> Fitted:
         """The curvature of the loss, or with `observations` that of their weighted sum."""
@@ -80,7 +89,7 @@ class Fitting:
         if is_first:
             check_labels(analyser, self._params, stream.first)
             check_weights(analyser, self._params, stream.first)
-        found = self.add_up(self._factors, None, observations, with_effects=is_first)
+        found = self.add_up(self._factors, None, observations, is_first, is_first)
         layout, version = analyser.layouts[0], jnp.asarray(statistics.FORMAT, jnp.int32)
         (curvature, tally, is_sound), (_, first, counts) = _estimate(found), found.sums
         if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
@@ -103,10 +112,14 @@ class Fitting:
         spectrum = Spectrum(bases, _eigenvalues(found))
         return Fitted(EigenOperator(layout, version, spectrum), found.divisor, tally, counts)
 
+    def eigenvalues(self, bases: Bases, observations: Observations) -> Parts:
+        """The curvature along the vectors of any `bases`, as EK-FAC measures it."""
+        return _eigenvalues(self.add_up(_squares, bases, observations))
+
     def tally(self, observations: Observations) -> tuple[Tally, Counts]:
         """The weights and the counts of the loss values in all batches, from an extra reading."""
         self._stream.reads_again = True
-        found = self.add_up(_nothing, (), observations)
+        found = self.add_up(_nothing, (), observations, with_sizes=True)
         return found.mean()[1], found.sums[2]
 
     def _factors(self, forward: Forward, key: Array, _: None) -> Measurement:
@@ -121,19 +134,21 @@ class Fitting:
         shared: Any,
         observations: Observations | None,
         with_effects: bool = False,
+        with_sizes: bool = False,
     ) -> Weighted:
         """Reads all batches, and adds up the results of `statistic`.
 
-        The result's means are `(means, tally)`, and its sums `(sums, loss values, counts)`.
+        The result's means are `(means, tally)`, and its sums `(sums, loss values, counts)`. The
+        counts have their `sizes` only `with_sizes`, which takes another pass.
         """
         given = self._params, self.whole, self._key, shared, observations
-        if (job := (statistic, with_effects)) not in self._compiled:
+        if (job := (statistic, with_effects, with_sizes)) not in self._compiled:
             self._compiled[job] = meshes.compiled(functools.partial(self._of_batch, *job))
         of_batch = functools.partial(self._compiled[job], given)
         return self._joining.add_up(self._params, self._stream, of_batch)
 
     def _of_batch(
-        self, statistic: Statistic, with_effects: bool, given: Any, number: int, batch: Any
+        self, statistic: Statistic, with_effects: bool, with_sizes: bool, given: Any, number: int, batch: Any
     ) -> Weighted:
         params, whole, key, shared, observations = given
         split = SplitBatch(self._analyser, params, batch, whole)
@@ -147,7 +162,7 @@ class Fitting:
             return Totals((means, tally), (sums, forward.count, counts))
 
         means, sums, _ = (split.with_effects() if with_effects else split).reduce(part)
-        if observations is not None and (with_effects or statistic is _nothing):
+        if observations is not None and with_sizes:
             written = SplitBatch(self._analyser, params, batch, as_written=True)
             found_sizes = written.reduce(lambda forward, _: Totals(None, sizes(forward))).sums
             sums = *sums[:2], sums[2]._replace(sizes=found_sizes)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kfac_tags._base import meshes, paths
+from kfac_tags._base import complex_leaves, meshes, paths
 from kfac_tags._base.errors import check_count, describe
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags._base.numerics import per_group, reciprocal
@@ -329,6 +329,7 @@ def influence(
     if damping is not None:
         check_damping(damping)
     analyser = Analyser(loss, Options.of(within(subset, params, options)))
+    params = complex_leaves.split(params)
     stream = Stream("influence", analyser, params, batches, progress)
     fitting = Fitting(analyser, params, stream, key)
     if fitting.whole.examples is not None:

@@ -102,7 +102,8 @@ class Joining:
         total = None
         for number, batch in enumerate(stream):
             if number:
-                self._analyser.splitter(params, batch).check_joins(self.needs_totals(params, batch))
+                own, first = (self._analyser.splitter(params, a) for a in (batch, stream.first))
+                own.check_joins(first, self.needs_totals(params, batch))
             # This batch was loaded while the device worked. Waiting now keeps its queue short.
             jax.block_until_ready(total)
             total = _add(total, of_batch(number, batch)) if number else of_batch(number, batch)

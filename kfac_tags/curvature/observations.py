@@ -17,12 +17,14 @@ from kfac_tags.tracer.graph import Node
 from kfac_tags.tracer.products import read_loss
 from kfac_tags.tracer.running.interpreter import zero_taps
 
+Noises = Array | tuple[Array, ...] | None
+
 
 class Tally(NamedTuple):
     """What is averaged over the batches, as their losses are."""
 
     weights: Array  # [loss]: the sum of the weights of its values
-    total: Array  # the weighted sum of all values, in units of the noises
+    totals: Array  # [loss]: the weighted sum of its values, in units of the noises
 
 
 class Counts(NamedTuple):
@@ -38,12 +40,12 @@ class Observations(NamedTuple):
 
     Attributes:
         scales: [loss], which takes out of each loss what its own reduction has divided it by.
-        noises: the standard deviation of each output, if they differ.
+        noises: the standard deviation of each output if they differ, or a tuple of each loss's.
         shift: a move of the parameters. The losses are then those of the linearised model there.
     """
 
     scales: Array
-    noises: Array | None
+    noises: Noises
     shift: Leaves | None = None
 
     def weigh(self, forward: Forward, unit: Any) -> tuple[Forward, Tally, Counts]:
@@ -51,8 +53,8 @@ class Observations(NamedTuple):
 
         `unit` is what the loss of `forward` weighs in its stream.
         """
-        weights, relative, counts, losses = [], [], [], list(forward.losses)
-        total = logs = jnp.zeros_like(forward.count)
+        weights, relative, counts, totals, losses = [], [], [], [], list(forward.losses)
+        logs = jnp.zeros_like(forward.count)
         for i, changes in enumerate(forward.push(self.shift) if self.shift else ()):
             moved = tuple(map(jnp.add, losses[i].inputs, changes))
             losses[i] = dataclasses.replace(losses[i], inputs=moved)
@@ -61,15 +63,17 @@ class Observations(NamedTuple):
             relative.append(unit * weight)
             weights.append(weight.sum())
             counts.append((weight != 0).sum(dtype=weight.dtype))
-            if self.noises is not None:
-                _check_outputs(self.noises.shape, weight.shape, tag.line)
-                logs += jnp.where(weight == 0, 0, jnp.log(self.noises)).sum().astype(logs.dtype)
-                weight /= self.noises.astype(weight.dtype) ** 2
+            noises = self.noises[i] if isinstance(self.noises, tuple) else self.noises
+            if noises is not None:
+                _check_outputs(noises.shape, weight.shape, tag.line)
+                logs += jnp.where(weight == 0, 0, jnp.log(noises)).sum().astype(logs.dtype)
+                weight /= noises.astype(weight.dtype) ** 2
             losses[i] = dataclasses.replace(losses[i], weight=weight)
-            total += jnp.where(weight == 0, 0, losses[i].evaluate()).sum()
+            totals.append(jnp.where(weight == 0, 0, losses[i].evaluate()).sum())
         signed = [loss.weight for loss in losses]
         weighed = forward.replace(losses=losses, signed_weights=signed, relative_weights=relative)
-        return weighed, Tally(jnp.stack(weights), total), Counts(jnp.stack(counts), logs)
+        tally = Tally(jnp.stack(weights), jnp.stack(totals))
+        return weighed, tally, Counts(jnp.stack(counts), logs)
 
 
 def sizes(forward: Forward) -> Array:
@@ -96,7 +100,7 @@ def sizes(forward: Forward) -> Array:
 
 def _check_outputs(noises: tuple[int, ...], values: tuple[int, ...], line: str) -> None:
     last = zip(reversed(noises), reversed(values))
-    if len(noises) >= len(values) or any(n not in (1, m) for n, m in last):
+    if 0 < len(noises) >= len(values) or any(n not in (1, m) for n, m in last):
         raise ValueError(
             f"The noise at {here()} has the shape {noises}, and the squared errors at {line} have "
             f"{values}. Pass one noise for each output, which are the last axes of those."

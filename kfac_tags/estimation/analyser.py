@@ -116,7 +116,7 @@ class Analyser:
             program = self._program(params, batch)
         params, batch = jax.tree.map(jax.typeof, without_shardings((params, batch)))
         examples = program.examples if program else by_size(batch, unsplit)
-        return Splitter(self.loss, self.options, params, batch, program, examples)
+        return Splitter(self.loss, self.options, params, batch, program, examples).or_as_graphs()
 
     def _match_layers(self, params: Any, batch: Any) -> Analysis:
         program = self._program(params, batch)

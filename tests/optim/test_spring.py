@@ -319,8 +319,8 @@ def test_settings_that_cannot_apply_are_refused(setting):
 
 
 @pytest.mark.parametrize("name", ["learning_rate", "damping"])
-def test_a_density_has_no_objective_to_tune_on(name):
-    opt = kt.Optimizer(surrogate(), rule="spring", **SETTINGS | {name: None})
+def test_the_natural_rule_cannot_tune_itself_on_a_density(name):
+    opt = kt.Optimizer(surrogate(), rule="natural", **SETTINGS | {name: None})
     with pytest.raises(ValueError, match=rf"test_spring.py:\d+.*`{name}`"):
         opt.init(draw(**SHAPES), batches()[0], key=KEY)
 

@@ -41,7 +41,7 @@ class Fit(NamedTuple):
     curvature: FittedCurvature  # of the mean of the loss values
     observations: Array  # the number of loss values
     total: Array  # their sum
-    mode: Array  # the trained leaves, as a vector
+    mode: Array  # the trained leaves as a vector, from the centre of the prior
     priors: Parts
     variance: Array
 

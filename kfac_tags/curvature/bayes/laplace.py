@@ -1,7 +1,6 @@
 """The Laplace approximation of a trained model's posterior (MacKay, 1992; Ritter et al., 2018)."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import paths
+from kfac_tags._base import complex_leaves, paths
 from kfac_tags._base.errors import describe
 from kfac_tags._base.flags import lenient
 from kfac_tags.curvature.bayes.evidence import ModeSearch
@@ -18,12 +17,12 @@ from kfac_tags.curvature.bayes.likelihood import Likelihood, linearise
 from kfac_tags.curvature.bayes.linearised import BY_BLOCKS
 from kfac_tags.curvature.bayes.methods import check_method, most_exact
 from kfac_tags.curvature.bayes.posterior import (
-    NoisesPosterior,
     Posterior,
     check_noise,
     check_positive,
 )
 from kfac_tags.curvature.fitting import within
+from kfac_tags.curvature.operators import check_like
 from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import check_likelihood
 from kfac_tags.estimation.analysis.analysis import Analysis
@@ -62,6 +61,7 @@ def laplace(
     batches: Iterable[chex.ArrayTree],
     *,
     prior_precision: Any = 1.0,
+    prior_mean: chex.ArrayTree | None = None,
     noise: Any = None,
     subset: paths.Paths | None = None,
     method: str | None = None,
@@ -71,7 +71,7 @@ def laplace(
     progress: bool = False,
     **options: Any,
 ) -> Posterior:
-    """The posterior around `params`, given the training `batches` and a normal prior of mean zero.
+    """The posterior around `params`, given the training `batches` and a normal prior.
 
     With the curvature `G` of the negative log-likelihood of all observations, it is
 
@@ -84,8 +84,12 @@ def laplace(
     Args:
         loss, params, batches, key, progress, **options: as in `kfac`.
         prior_precision: one number, or a dict with keys of `Posterior.prior_precision`.
+        prior_mean: the centre of the prior, shaped like `params`; zero by default. It enters the
+            marginal likelihood and `tune`.
         noise: the observations' standard deviation under `squared_error`; 1 by default. An array
-            gives each output its own, along the last axes of the squared errors.
+            gives each output its own, along the last axes of the squared errors. For a loss
+            with several squared errors, a tuple gives each its own, in the order of the code. Each
+            term's weights are then scaled to a mean of 1, so its factor in the loss is dropped.
         subset: the paths of the parameters that are uncertain; all by default.
         method: "dense" for the whole Gauss-Newton matrix, "low_rank" for its leading `rank`
             eigenpairs, or "kfac" or "ekfac" for blocks by layer. By default it is the most exact
@@ -112,6 +116,9 @@ def laplace(
     check_positive(
         "prior_precision", 1 if isinstance(prior_precision, Mapping) else prior_precision
     )
+    if prior_mean is not None:
+        check_like(prior_mean, params)
+    mean, params = params, complex_leaves.split(params)
     options = within(subset, params, options)
     trial = Options.of({"mode": mode or "exact", **options})
     surveyor = Likelihood(loss, trial).analyser()
@@ -122,13 +129,15 @@ def laplace(
     check_method(method, rank, mode, analysis.layout)
     if mode is None and probes.count_passes(analysis, method == "ekfac") > MOST_EXACT_PASSES:
         trial = dataclasses.replace(trial, mode="sampled")
-    source = Likelihood(loss, trial)
+    by_term = isinstance(noise, tuple) and len(noise) == len(analysis.tags) > 1
+    source = Likelihood(loss, trial, by_term)
     analyser = source.analyser(method)
     if noise is not None:
         check_noise(noise, likelihood)
     dtype = analysis.layout.dtype
     noises = jnp.asarray(noise, dtype) if np.size(noise) > 1 else None
-    model, one = linearise(analyser, params, stream, noises, method, key), jnp.ones((), dtype)
+    each = tuple(noises) if by_term and noises is not None else noises
+    model, one = linearise(analyser, params, stream, each, method, key), jnp.ones((), dtype)
     count, is_normal = model.count, likelihood == "normal"
     if method is None and stream.is_spent:
         method = "kfac"
@@ -139,11 +148,8 @@ def laplace(
     if method in BY_BLOCKS:
         analyser.report_fallbacks(analyser.for_batch(params, stream.first))
 
-    make: Any = Posterior
-    if noises is not None:
-        make, noise = functools.partial(NoisesPosterior, noises=noises, log_noises=model.logs), None
-    posterior = make(
-        params,
+    posterior = Posterior(
+        mean,
         curvature,
         count,
         model.total,
@@ -155,6 +161,9 @@ def laplace(
         method,
         rank,
         source,
+        noises,
+        None if noises is None else model.logs,
+        prior_mean,
     )
     posterior = posterior.with_search(ModeSearch(model, method, rank, is_normal))
-    return posterior.replace(prior_precision=prior_precision, noise=noise)
+    return posterior.replace(prior_precision=prior_precision, noise=noise if noises is None else None)

@@ -11,7 +11,7 @@ from jax import Array
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.curvature.bayes.linearised import BY_BLOCKS, Linearised
 from kfac_tags.curvature.fitting import Fitting
-from kfac_tags.curvature.observations import Observations
+from kfac_tags.curvature.observations import Noises, Observations
 from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options, Purpose
@@ -26,6 +26,7 @@ class Likelihood:
 
     loss: Callable[..., Any]
     options: Options
+    by_term: bool = False  # whether each of its squared errors has a noise of its own
 
     def __eq__(self, other: object) -> bool:
         is_alike = isinstance(other, Likelihood) and other.loss is self.loss
@@ -35,7 +36,7 @@ class Likelihood:
         return id(self.loss)
 
     def __repr__(self) -> str:
-        return f"Likelihood({self.options})"
+        return f"Likelihood({self.options}, by_term={self.by_term})"
 
     def analyser(self, method: str | None = None) -> Analyser:
         """One that reports fallbacks if `method` has blocks."""
@@ -46,14 +47,15 @@ class Likelihood:
     ) -> Linearised:
         """The model that is linearised at `params`, on `batches`."""
         stream = Stream(caller, analyser := self.analyser(), params, batches, False)
-        return linearise(analyser, params, stream, noises, "kfac", None)
+        each = tuple(noises) if self.by_term and noises is not None else noises
+        return linearise(analyser, params, stream, each, "kfac", None)
 
 
 def linearise(
     analyser: Analyser,
     params: Any,
     stream: Stream,
-    noises: Array | None,
+    noises: Noises,
     method: str | None,
     key: Array | None,
 ) -> Linearised:
@@ -63,7 +65,9 @@ def linearise(
     observations = Observations(jnp.ones(len(analysis.tags), analysis.layout.dtype), noises)
     if len(analysis.tags) > 1:
         found, counts = fitting.tally(observations)
-        scales = counts.sizes * reciprocal(found.weights * counts.sizes.sum())
+        # A term's own noise takes the place of the factor that the loss has given it.
+        sizes = counts.observations if isinstance(noises, tuple) else counts.sizes
+        scales = sizes * reciprocal(found.weights * sizes.sum())
         observations = observations._replace(scales=scales)
     first = fitting("ekfac" if method == "ekfac" else "kfac", observations)
     return Linearised(fitting, observations, first, jax.random.key(0) if key is None else key)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base import meshes
-from kfac_tags._base.numerics import reciprocal
+from kfac_tags._base.numerics import per_group, reciprocal
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.curvature import krylov
 from kfac_tags.curvature.bayes.covariances import Eigenpairs, FittedCurvature
@@ -38,6 +38,7 @@ class Linearised:
 
     Attributes:
         count, total: the number of the observations, and their weighted sum of loss values.
+        counts: the observations of each loss.
         logs: the sum of the logarithms of their noises, if the outputs have their own.
     """
 
@@ -49,9 +50,10 @@ class Linearised:
         self._observations = observations
         self._first = first
         self._key = key
-        self.layout, (counts, self.logs, sizes) = first.operator.layout, first.counts
-        self.count, undone = counts.sum(), sizes.sum() * reciprocal(first.tally.weights.sum())
-        self.total, self._scale = undone * first.tally.total, undone * reciprocal(self.count)
+        self.layout, (self.counts, self.logs, sizes) = first.operator.layout, first.counts
+        sizes = self.counts if isinstance(observations.noises, tuple) else sizes
+        self.count, undone = self.counts.sum(), sizes.sum() * reciprocal(first.tally.weights.sum())
+        self.total, self._scale = undone * first.tally.totals.sum(), undone * reciprocal(self.count)
         self._unravel = meshes.compiled(self.layout.unravel)
 
     def _at(self, shift: Array | None) -> Observations:
@@ -62,7 +64,35 @@ class Linearised:
         gradient, tally = _scaled(
             self._fitting.add_up(_gradient, None, self._at(shift)), self._scale
         )
-        return tally.total, gradient
+        return tally.totals.sum(), gradient
+
+    def totals(self, shift: Array) -> Array:
+        """The sum of the values of each loss."""
+        found = self._fitting.add_up(_gradient, None, self._at(shift))
+        return self.count * _scaled(found, self._scale)[1].totals
+
+    def with_noises(self, noises: Array, method: str) -> "Linearised":
+        """The same model with another noise for each loss."""
+        observations = self._observations._replace(noises=tuple(noises))
+        first = self._fitting("ekfac" if method == "ekfac" else "kfac", observations)
+        return Linearised(self._fitting, observations, first, self._key)
+
+    def added_to(self, old: FittedCurvature, count: Array) -> FittedCurvature:
+        """The curvature of these observations, and of `count` others that have the `old` one.
+
+        Blocks keep their eigenvectors, since a sum of Kronecker products is none.
+        """
+        layout, shares = self.layout, jnp.stack([count, self.count]) / (count + self.count)
+        if not isinstance(old, Eigenpairs):
+            bases, values = old.spectrum()
+            new = self._fitting.eigenvalues(bases, self._observations)
+            values = {k: shares[0] * a + shares[1] * self._scale * new[k] for k, a in values.items()}
+            return EigenOperator(old.layout, old.format, Spectrum(bases, values))
+        rank = min(max(round(float(self.count)), 1) * self._fitting.outputs, layout.size)
+        both = old, self._eigenpairs(rank, None)
+        roots = [per_group(a.vectors, jnp.sqrt(w * a.values)) for a, w in zip(both, shares)]
+        _, singular, vectors = jnp.linalg.svd(jnp.concatenate(roots), full_matrices=False)
+        return Eigenpairs(old.layout, old.format, singular**2, vectors)
 
     def products(self, shift: Array | None) -> Callable[[Array], Array]:
         """Multiplies the rows of an array by the Gauss-Newton matrix."""
@@ -79,7 +109,11 @@ class Linearised:
             bases, values = fitted.operator.spectrum()
             spectrum = Spectrum(bases, {name: self._scale * a for name, a in values.items()})
             return EigenOperator(layout, version, spectrum)
-        shape = rank or layout.size, layout.size
+        return self._eigenpairs(rank or layout.size, shift)
+
+    def _eigenpairs(self, rank: int, shift: Array | None) -> Eigenpairs:
+        version, layout = self._first.operator.format, self.layout
+        shape = rank, layout.size
         found, vectors = krylov.top_eigenpairs(self.products(shift), shape, layout.dtype, self._key)
         return Eigenpairs(layout, version, jnp.maximum(found, 0), vectors)
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_tags._base import meshes
+from kfac_tags._base import complex_leaves, meshes
 from kfac_tags._base.errors import check_count, check_key, check_number, here
 from kfac_tags._base.flags import lenient_methods
-from kfac_tags.curvature.bayes import evidence, predictive
+from kfac_tags.curvature.bayes import evidence, predictive, terms
 from kfac_tags.curvature.bayes.covariances import (
     Covariance,
     FittedCurvature,
@@ -30,6 +30,7 @@ from kfac_tags.tags.penalties import as_penalty
 from kfac_tags.tracer.calls.programs import Programs
 
 _DATA = ("mean", "curvature", "count", "total", "priors", "variance")
+_OPTIONAL = ("noises", "log_noises", "prior_mean")
 _META = ("likelihood", "class_axes", "micro_batch_size", "method", "rank", "source")
 Model = Callable[[Any, Any], Array]  # of the parameters and the inputs
 
@@ -40,7 +41,6 @@ def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: run(dataclasses.replace(self, source=None), *args)
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=_DATA, meta_fields=_META)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 @lenient_methods
 class Posterior:
@@ -64,6 +64,11 @@ class Posterior:
     method: str
     rank: int | None
     source: Likelihood | None
+    # Those of the outputs or the terms at the fit, if they differ. Residuals and curvature are in
+    # their units, and `variance` is a common factor of their squares.
+    noises: Array | None = None
+    log_noises: Array | None = None  # their logarithms, summed over the observations
+    prior_mean: Any = None
 
     def __repr__(self) -> str:
         method = self.method + (f" of rank {self.rank}" if self.rank else "")
@@ -78,7 +83,7 @@ class Posterior:
     @property
     def noise(self) -> Array | None:
         """The observations' standard deviation, if the loss is `squared_error`."""
-        return jnp.sqrt(self.variance) if self.likelihood == "normal" else None
+        return jnp.sqrt(self.variance) * self._unit() if self.likelihood == "normal" else None
 
     def replace(self, *, prior_precision: Any = None, noise: Any = None) -> "Posterior":
         """The posterior under another prior precision (one, or a dict by layer) or noise."""
@@ -101,7 +106,7 @@ class Posterior:
 
     def _unit(self) -> Array:
         """The noise that the curvature was fitted with."""
-        return jnp.ones_like(self.variance)
+        return jnp.ones_like(self.variance) if self.noises is None else self.noises
 
     def _multiple(self, noise: Array) -> Array:
         """The ratio of `noise` to the noise of the fit, which must be the same for all outputs."""
@@ -114,13 +119,23 @@ class Posterior:
             if is_known and jnp.allclose(ratios, ratios.mean(), 1e-5, 0):
                 return ratios.mean()
         raise ValueError(
-            f"The noise at {here()} changes the outputs' weights in the curvature, which needs a "
+            f"The noise at {here()} changes the values' weights in the curvature, which needs a "
             "new fit. Pass it to `laplace`. `replace` takes only a multiple of that, outside `jit`."
         )
 
+    @property
+    def _real(self) -> Any:
+        """`mean`, with the two parts of each complex leaf."""
+        return complex_leaves.split(self.mean)
+
     @_compiled
     def _trained(self) -> Array:
-        return meshes.gathered(self.curvature.layout.ravel(jax.tree.leaves(self.mean)))
+        """The trained leaves as a vector, from the centre of the prior."""
+        ravel = self.curvature.layout.ravel
+        found = ravel(jax.tree.leaves(self._real))
+        if self.prior_mean is not None:
+            found -= ravel(jax.tree.leaves(complex_leaves.split_like(self.prior_mean, self._real)))
+        return meshes.gathered(found)
 
     def _fit(self) -> evidence.Fit:
         """What the evidence depends on, if the trained parameters are taken for the mode."""
@@ -137,6 +152,7 @@ class Posterior:
         result = -self.total / (2 * self.variance) - evidence.log_determinant(fit) / 2
         if self.likelihood == "normal":
             result -= self.count / 2 * jnp.log(2 * math.pi * self.variance)
+        result -= 0 if self.log_noises is None else self.log_noises
         return result - sum(self.priors[name] * a for name, a in fit.norms().items()) / 2
 
     def tune(
@@ -154,7 +170,8 @@ class Posterior:
 
         Args:
             per_layer: whether each layer gets a prior precision of its own.
-            noise: whether the noise is tuned too.
+            noise: whether the noise is tuned too. If the terms of the loss have their own, each is,
+                which fits the curvature a few more times. Without `refit`, they keep their ratios.
             refit: whether to search for that mode, which reads the batches some hundred times.
                 Otherwise it maximises `log_marginal_likelihood`, which is right only for
                 parameters that were trained to convergence under the tuned prior.
@@ -172,21 +189,45 @@ class Posterior:
         if isinstance(fit.mode, jax.core.Tracer) or (search is None and batches is None):
             raise ValueError(
                 f"`tune` ({here()}) reads the training data, which a posterior no longer has once "
-                "it is restored or traced. Call `tune(batches=...)` outside `jit`. If the weights "
-                "are a mode under the tuned prior, `tune(refit=False)` needs no data."
+                "it is restored, traced or updated. Call `tune(batches=...)` outside `jit`. If the "
+                "weights are a mode under the tuned prior, `tune(refit=False)` needs no data."
             )
         search = self._search_on(batches) if batches is not None or search is None else search
-        fit = search(fit, per_layer, noise)
-        tuned = self._changed(curvature=fit.curvature, priors=fit.priors, variance=fit.variance)
-        return tuned.with_search(search)
+        changes: dict[str, Any] = {}
+        if noise and self.noises is not None and self.source and self.source.by_term:
+            fit, search, noises = terms.tuned(search, fit, self.noises, per_layer)
+            changes = {"noises": noises, "log_noises": search.model.logs, "total": search.model.total}
+        else:
+            fit = search(fit, per_layer, noise)
+        changes |= {"curvature": fit.curvature, "priors": fit.priors, "variance": fit.variance}
+        return self._changed(**changes).with_search(search)
+
+    def update(self, batches: Iterable[chex.ArrayTree]) -> "Posterior":
+        """The posterior that has also seen `batches`, with the same `mean`, prior and noise.
+
+        It is exact under "dense". Under "low_rank" it is as exact as it was, and its rank grows.
+        Blocks keep their eigenvectors, and add the new curvature along those, as EK-FAC measures
+        it. To `tune` the result, pass all the batches that it has seen.
+        """
+        assert self.source is not None
+        model = self.source.on("update", self._real, batches, self.noises)
+        curvature = model.added_to(self.curvature, self.count)
+        return dataclasses.replace(
+            self,
+            curvature=curvature,
+            count=self.count + model.count,
+            total=self.total + model.total,
+            rank=self.rank and len(getattr(curvature, "values", ())),
+            log_noises=None if self.log_noises is None else self.log_noises + model.logs,
+        )
 
     def _search_on(self, batches: Any) -> evidence.ModeSearch:
         assert self.source is not None
-        model = self.source.on("tune", self.mean, batches, getattr(self, "noises", None))
+        model = self.source.on("tune", self._real, batches, self.noises)
         if not jnp.isclose(model.count, self.count, 1e-5):
             raise ValueError(
                 f"The batches at {here()} hold {model.count:.0f} observations, and the posterior "
-                f"was fitted to {self.count:.0f}. Pass the batches that `laplace` was given."
+                f"was fitted to {self.count:.0f}. Pass the batches that it has seen."
             )
         return evidence.ModeSearch(model, self.method, self.rank, self.likelihood == "normal")
 
@@ -204,7 +245,8 @@ class Posterior:
     @_compiled
     def _log_density(self, params: Any) -> Array:
         layout, fit = self.curvature.layout, self._fit()
-        pairs = dict(enumerate(zip(jax.tree.leaves(params), jax.tree.leaves(self.mean))))
+        both = complex_leaves.split_like(params, self._real), self._real
+        pairs = dict(enumerate(zip(*map(jax.tree.leaves, both))))
         moves = {
             i: jnp.subtract(*(jnp.asarray(a, layout.dtype) for a in pairs[i]))
             for i in layout.trained
@@ -222,12 +264,12 @@ class Posterior:
 
         The others have at least 32 bits, since bfloat16 would round most of a draw away.
         """
-        (leaves, tree), drawn = jax.tree.flatten(self.mean), self._sample(key)
-        return jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
+        (leaves, tree), drawn = jax.tree.flatten(self._real), self._sample(key)
+        return complex_leaves.join(jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)]))
 
     @_compiled
     def _sample(self, key: Array) -> dict[int, Array]:
-        leaves, moves = jax.tree.leaves(self.mean), meshes.gathered(self._covariance().draw(key))
+        leaves, moves = jax.tree.leaves(self._real), meshes.gathered(self._covariance().draw(key))
         return {i: (leaves[i] + a).astype(widened(leaves[i]).dtype) for i, a in moves.items()}
 
     def _of_outputs(
@@ -244,8 +286,8 @@ class Posterior:
         def make() -> Callable[..., Any]:
             return jax.jit(functools.partial(predictive.evaluate, statistic, model, cutting))
 
-        program = self._programs.get((statistic, model, cutting), make, model, (self.mean, x))
-        return program(self.mean, x, self._covariance(), keys)
+        program = self._programs.get((statistic, model, cutting), make, model, (self._real, x))
+        return program(self._real, x, self._covariance(), keys)
 
     @functools.cached_property
     def _programs(self) -> Programs:
@@ -323,29 +365,18 @@ class Posterior:
         return jax.nn.softmax(mean / jnp.sqrt(1 + math.pi / 8 * variance), self.class_axes)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=[*_DATA, "noises", "log_noises"],
-    meta_fields=_META,
+def _flatten(posterior: Posterior) -> tuple[list[Any], Any]:
+    """Fields that are None are no part of the tree, so they do not change a stored one's keys."""
+    names = (*_DATA, *(name for name in _OPTIONAL if getattr(posterior, name) is not None))
+    children = [(jax.tree_util.GetAttrKey(name), getattr(posterior, name)) for name in names]
+    return children, (names, tuple(getattr(posterior, name) for name in _META))
+
+
+jax.tree_util.register_pytree_with_keys(
+    Posterior,
+    _flatten,
+    lambda fixed, children: Posterior(**dict(zip((*fixed[0], *_META), (*children, *fixed[1])))),
 )
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-@lenient_methods
-class NoisesPosterior(Posterior):
-    """A posterior with a noise for each output, in whose units it keeps residuals and curvature."""
-
-    noises: Array  # at the fit; `variance` is a common factor of their squares
-    log_noises: Array  # their logarithms, summed over the observations
-
-    @property
-    def noise(self) -> Array:
-        """The standard deviation of each output's observations."""
-        return jnp.sqrt(self.variance) * self.noises
-
-    def _unit(self) -> Array:
-        return self.noises
-
-    def log_marginal_likelihood(self) -> Array:
-        return super().log_marginal_likelihood() - self.log_noises
 
 
 def _keys(samples: int | None, key: Any) -> Array | None:

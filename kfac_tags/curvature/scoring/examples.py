@@ -25,8 +25,8 @@ class ExampleLosses:
 
     def __init__(self, forward: Forward) -> None:
         self.forward, rows = forward, forward.analysis.examples
-        for tag, subaxis in zip(forward.analysis.tags, rows.of_loss):
-            if subaxis is None and rows.count > 1:
+        for tag, subaxis, owner in zip(forward.analysis.tags, rows.of_loss, forward.analysis.owners):
+            if subaxis is None and owner is None and rows.count > 1:
                 raise ValueError(
                     f"The values of the loss at {tag.line} belong to no example, so they have no "
                     "influence. Give them the batch axis, or write that term without a tag."
@@ -41,11 +41,16 @@ class ExampleLosses:
         """For each example, the factor from its share of this batch's loss to its loss alone.
 
         For a mean over `n` examples, that is `n`. With masks it differs from example to example.
+        A graph keeps its share, so that one with more nodes counts for more, as it does in training.
         """
         forward = self.forward
         batch = own_batch(forward.batch)
-        found = analyser.splitter(params, batch).examples
+        splitter = analyser.splitter(params, batch)
+        found, divisor = splitter.examples, splitter.divisor
         within = by_example.totals(forward, list(map(jnp.abs, forward.signed_weights)))
+        if found.linked or any(forward.analysis.owners):
+            is_sum = divisor is not None and divisor.kind == "nothing"
+            return jnp.full_like(within, 1 if is_sum else (within > 0).sum())
 
         def weight(example: Array) -> Array:
             one = found.take(batch, example, 1)

@@ -14,6 +14,7 @@ from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
 from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.batch.segments import find_owners
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.layers.matrices import closure
@@ -56,6 +57,14 @@ class Analysis:
     @property
     def examples(self) -> Examples:
         return self.program.examples
+
+    @functools.cached_property
+    def owners(self) -> list[Var | None]:
+        """For each loss on the nodes of graphs, the value that gives each node's example."""
+        if all(self.examples.of_loss):
+            return [None] * len(self.tags)
+        batch = self.graph.inputs[len(self.names) :]
+        return find_owners(self.graph, self.tags, batch, self.examples)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -254,8 +254,8 @@ def _check_real(loss: LossFunction, names: list[str], leaves: list[Any]) -> None
     for name, leaf in zip(names, leaves):
         if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.complexfloating):
             raise TypeError(
-                f"The parameter params{name} of {describe(loss)} is complex. The optimizers and "
-                "the operators take that, but this call needs its two parts as real arrays."
+                f"The parameter params{name} of {describe(loss)} is complex. This call needs "
+                "its two parts as real arrays."
             )
 
 

@@ -4,20 +4,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kfac_tags._base.errors import here
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.graph_matcher.batch.axes import Subaxis
+from kfac_tags.tracer.graph import Var
 
 Cotangents = list[tuple[Array, ...]]  # for each loss, one array per input
 
 
 def numbers(forward: Forward) -> list[Array]:
     """For each loss, the example that each value belongs to."""
-    return [
-        jnp.zeros(f.weight.shape, jnp.int32)
-        if d is None
-        else lax.broadcasted_iota(jnp.int32, f.weight.shape, d.axis) // d.stride % d.size
-        for f, d in zip(forward.losses, forward.analysis.examples.of_loss)
-    ]
+    analysis = forward.analysis
+    read = list(filter(None, analysis.owners))
+    values = forward.run(analysis.graph, forward.params, read=read)[1] if read else {}
+
+    def of_loss(shape: tuple[int, ...], at: Subaxis | None, owner: Var | None) -> Array:
+        if at is not None:
+            return lax.broadcasted_iota(jnp.int32, shape, at.axis) // at.stride % at.size
+        if owner is None:
+            return jnp.zeros(shape, jnp.int32)
+        return lax.broadcast_in_dim(values[owner][:, 0], shape, [0])
+
+    shapes = (loss.weight.shape for loss in forward.losses)
+    return list(map(of_loss, shapes, analysis.examples.of_loss, analysis.owners))
 
 
 def totals(forward: Forward, values: list[Array]) -> Array:
@@ -45,6 +55,10 @@ def only(forward: Forward, cotangents: Cotangents, example: Array) -> Cotangents
 def positions(forward: Forward, values: list[Array]) -> Array:
     """Adds up arrays shaped like the values of each loss: -> [example, *position]."""
     found, count = [], forward.analysis.examples.count
+    if any(forward.analysis.owners):
+        raise ValueError(
+            f"The graphs at {here()} have no common positions for their nodes. Leave out `per_token`."
+        )
     for a, at in zip(values, forward.analysis.examples.of_loss):
         if at is None:
             found.append((a.squeeze(a.shape.index(1)) if 1 in a.shape else a)[None])

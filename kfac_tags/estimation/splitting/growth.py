@@ -78,6 +78,7 @@ class Growth:
         powers: for each literal that changes, the power of the size that it is proportional to,
             or None.
         over_examples: the scans whose length grows.
+        given: the values that count as data, however they were computed.
     """
 
     def __init__(self, graph: Graph, size: int) -> None:
@@ -85,6 +86,7 @@ class Growth:
         self.axes: dict[Var, list[int]] = collections.defaultdict(list)
         self.powers: dict[Var, int | None] = {}
         self.over_examples: set[Node] = set()
+        self.given: set[Var] = set()
         self._uneven: set[Var] = set()
 
     def compare(self, a: Var, b: Var, twin_size: int) -> None:
@@ -101,6 +103,16 @@ class Growth:
     def is_per_example(self, var: Var) -> bool:
         """Whether `var` has a value for each example, in an axis or in the steps of a scan."""
         return bool(self.axes[var]) or not self.over_examples.isdisjoint(var.graph.owners())
+
+    def take_as_graphs(self, params: Collection[Var]) -> None:
+        """Takes the indices and masks that a batch of graphs computes from its data as given.
+
+        Joining such batches moves each one's indices along with its nodes and edges.
+        """
+        trained = self.flow.downstream(params)
+        growing = (var for var, axes in self.axes.items() if axes)
+        self.given = {var for var in growing if not is_float(var) and var not in trained}
+        self.places, self._uneven = set(), {var for var in self._uneven if len(self.axes[var]) > 1}
 
     @functools.cached_property
     def _readers(self) -> dict[Var, list[Node]]:
@@ -181,6 +193,8 @@ class Growth:
         if node.name in ("concatenate", "tile"):
             return False  # Each example stays whole, as when two views of a batch are joined.
         if node.name in ("split", "slice") and self._cuts_at_joints(node):
+            return False
+        if node.name in ("gather", "scatter-add") and node.inputs[1] in self.given:
             return False
         if node.name == "reshape":
             # Groups of neighbours stay whole in a part, but not examples that lie far apart.

@@ -123,7 +123,7 @@ def _find(
     growth: Growth, results: list[Var], read: list[Var], trained: set[Var], kinds: set[str]
 ) -> Separation | Coupling:
     graph, flow = growth.graph, growth.flow
-    needed = flow.upstream([*results, *read])
+    needed = flow.upstream([*results, *read], stop=growth.given)
     nodes = [node for node in graph.walk() if not needed.isdisjoint(node.outputs)]
     summed: dict[Var, Node] = {}
     for node in nodes:

@@ -14,10 +14,11 @@ from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.splitting import separability
 from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
-from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth
+from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth, number
 from kfac_tags.estimation.splitting.parts import Located, PartProgram
 from kfac_tags.estimation.splitting.separability import Separation, uses_collectives
 from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.batch.segments import as_graphs
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs, loss_tags, value_shape
 from kfac_tags.tracer.tracing import Traced, trace
 
@@ -99,8 +100,8 @@ class Splitter:
         return self._traces[size]
 
     def accepts(self, size: int) -> bool:
-        """Whether the loss also runs on `size` examples."""
-        return self._traced(size) is not None
+        """Whether the loss also runs on `size` of the examples."""
+        return not self.examples.linked and self._traced(size) is not None
 
     def _growth(self, size: int) -> Growth | Coupling:
         """How the graph on `size` examples differs from one on another number of them.
@@ -116,6 +117,8 @@ class Splitter:
                 if traced and twin
                 else _FIXED_SIZE
             )
+            if self.examples.linked and isinstance(growth := self._growths[size], Growth):
+                growth.take_as_graphs(growth.graph.inputs[: len(jax.tree.leaves(self._params))])
         return self._growths[size]
 
     def _separation(self, size: int) -> Separation | Coupling:
@@ -214,10 +217,21 @@ class Splitter:
     def _own(self) -> Separation | Coupling:
         return self._separation(self.examples.size) if self.examples.size else _FIXED_SIZE
 
+    def or_as_graphs(self) -> "Splitter":
+        """The splitter that takes the batch for one of graphs, if only that one can join it."""
+        if (program := self._program) is None:
+            return self
+        excluded = program.unsplit | program.keys
+        linked = as_graphs(program.graph, program.batch, self.examples, excluded)
+        if linked is None or isinstance(self._own, Separation):
+            return self
+        other = Splitter(self._loss, self._options, self._params, self._batch, program, linked)
+        return other if isinstance(other._own, Separation) else self
+
     @property
     def is_separable(self) -> bool:
         """Whether the graph shows that no example's loss values depend on another example."""
-        return isinstance(self._own, Separation) and not self._own.feedback
+        return isinstance(self._own, Separation) and not (self._own.feedback or self.examples.linked)
 
     @property
     def weighs_by_tags(self) -> bool:
@@ -247,8 +261,16 @@ class Splitter:
         assert found is not None
         return found
 
-    def check_joins(self, needs_totals: bool) -> None:
-        """Raises unless this batch and others can stand for the one that holds them all.
+    def _counts_per_example(self) -> list[float]:
+        """The lengths that the loss divides its sums by, over the number of examples."""
+        if not isinstance(self._own, Separation):
+            return []
+        growth, read = self._own.growth, (v for n in self._own.head.nodes for v in n.inputs)
+        counts = ((number(var), growth.powers[var]) for var in read if var in growth.powers)
+        return [round((a or 0) / growth.size ** (power or 0), 6) for a, power in counts]
+
+    def check_joins(self, first: "Splitter", needs_totals: bool) -> None:
+        """Raises unless this batch and others, like the `first`, can stand for one that holds all.
 
         Args:
             needs_totals: whether the batches can be weighed only after a pass over all of them.
@@ -263,6 +285,12 @@ class Splitter:
             tags = [] if isinstance(growth, Coupling) else loss_tags(growth.graph)
             read = loss_inputs(tags)
             found = growth if isinstance(growth, Coupling) else separability.mixing(growth, read)
+        if self.examples.linked and self._counts_per_example() != first._counts_per_example():
+            raise ValueError(
+                f"{describe(self._loss)} takes a mean over nodes or edges, and the batches at "
+                f"{here()} have other numbers of those for each graph. Take sums, or pad the "
+                "batches to one shape and divide by the sum of a mask."
+            )
         # No batch holds them all if the loss has one size, so it can only be meant for each.
         if isinstance(found, Coupling) and found is not _FIXED_SIZE:
             self._refuse(found, "pass the examples as one batch")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from kfac_tags._base.errors import here
 from kfac_tags.graph_matcher.batch.axes import Axes, Subaxis
 from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
 from kfac_tags.tags.primitives import with_role
@@ -30,12 +31,15 @@ class Examples:
         of_loss: where they lie in the values of each loss. With None, all are the first example's.
         is_followed: whether their axis could be followed from the batch to a loss. If not, the
             leading axis of the first loss stands in for it in `of_loss`.
+        linked: in a batch of graphs, the axis of each leaf that counts graphs, nodes or edges. Its
+            indices point along those axes, so it can be joined with others, but not cut.
     """
 
     size: int = 0
     axes: Mapping[int, int] = dataclasses.field(default_factory=dict)
     of_loss: Sequence[Subaxis | None] = ()
     is_followed: bool = False
+    linked: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -46,23 +50,34 @@ class Examples:
         """The types of a batch with another number of examples, from those of this `batch`."""
 
         def resize(like: Any, axis: int) -> Any:
-            return like.update(shape=(*like.shape[:axis], size, *like.shape[axis + 1 :]))
+            length = -(-like.shape[axis] * size // self.size) if self.linked else size
+            return like.update(shape=(*like.shape[:axis], length, *like.shape[axis + 1 :]))
 
-        return self._each(resize, batch)
+        return _each(self.linked or self.axes, resize, batch)
 
     def map(self, function: Callable[[Array], Array], batch: Any) -> Any:
         """`batch` after a `function` of arrays [example, ...], on each leaf that holds examples."""
-        return self._each(lambda a, i: jnp.moveaxis(function(jnp.moveaxis(a, i, 0)), 0, i), batch)
+        return self._cut(lambda a, i: jnp.moveaxis(function(jnp.moveaxis(a, i, 0)), 0, i), batch)
 
     def take(self, batch: Any, start: Array | int, size: int) -> Any:
         """The batch of `size` examples from `start` on."""
-        return self._each(lambda a, axis: lax.dynamic_slice_in_dim(a, start, size, axis), batch)
+        return self._cut(lambda a, axis: lax.dynamic_slice_in_dim(a, start, size, axis), batch)
 
-    def _each(self, function: Callable[[Any, int], Any], batch: Any) -> Any:
-        leaves, tree = jax.tree.flatten(batch)
-        for i, axis in self.axes.items():
-            leaves[i] = function(leaves[i], axis)
-        return jax.tree.unflatten(tree, leaves)
+    def _cut(self, function: Callable[[Any, int], Any], batch: Any) -> Any:
+        if self.linked:
+            raise ValueError(
+                f"The batch at {here()} holds graphs, whose nodes and edges cannot be cut into "
+                "parts of one shape. Leave out `micro_batch_size` and `query_loss`, and pass "
+                "batches of fewer graphs."
+            )
+        return _each(self.axes, function, batch)
+
+
+def _each(axes: Mapping[int, int], function: Callable[[Any, int], Any], batch: Any) -> Any:
+    leaves, tree = jax.tree.flatten(batch)
+    for i, axis in axes.items():
+        leaves[i] = function(leaves[i], axis)
+    return jax.tree.unflatten(tree, leaves)
 
 
 def by_size(batch: Any, excluded: Collection[int]) -> Examples:
