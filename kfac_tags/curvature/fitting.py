@@ -162,7 +162,7 @@ class Fitting:
             return Totals((means, tally), (sums, forward.count, counts))
 
         means, sums, _ = (split.with_effects() if with_effects else split).reduce(part)
-        if observations is not None and with_sizes:
+        if observations is not None and with_sizes and not isinstance(observations.noises, tuple):
             written = SplitBatch(self._analyser, params, batch, as_written=True)
             found_sizes = written.reduce(lambda forward, _: Totals(None, sizes(forward))).sums
             sums = *sums[:2], sums[2]._replace(sizes=found_sizes)

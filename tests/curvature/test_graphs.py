@@ -24,7 +24,7 @@ def graphs(seed, sizes, nodes=9):
         "senders": np.r_[np.arange(nodes), nodes - 1],
         "receivers": np.concatenate([*rings, [nodes - 1]]),
         "energies": rng.normal(size=4),
-        "forces": rng.normal(size=(nodes, 3)),
+        "atom_forces": rng.normal(size=(nodes, 3)),
     }
 
 
@@ -47,7 +47,7 @@ def masks(g):
 
 
 def terms(out, g):
-    pairs = zip(masks(g), out, (g["energies"], g["forces"]))
+    pairs = zip(masks(g), out, (g["energies"], g["atom_forces"]))
     return [jnp.where(mask, (a - b) ** 2, 0) for mask, a, b in pairs]
 
 

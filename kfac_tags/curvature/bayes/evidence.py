@@ -162,6 +162,8 @@ class ModeSearch:
         trained, fitted_at = fit.mode, fit.total
         gradient = self.model.value_and_gradient(jnp.zeros_like(trained))[1]
         priors, variance, _ = _best_settings(fit, per_layer, noise)
+        # Weights at the prior's centre say nothing of its width, and would be held there.
+        priors = {k: jnp.where(a < _PRIOR_RANGE[1], a, fit.priors[k]) for k, a in priors.items()}
         for _ in range(_MOST_ROUNDS):
             fit = fit._replace(priors=priors, variance=variance)
             fit, gradient, fall = self._newton_step(fit, gradient, trained)

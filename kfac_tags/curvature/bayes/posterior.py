@@ -30,8 +30,7 @@ from kfac_tags.tags.penalties import as_penalty
 from kfac_tags.tracer.calls.programs import Programs
 
 _DATA = ("mean", "curvature", "count", "total", "priors", "variance")
-_OPTIONAL = ("noises", "log_noises", "prior_mean")
-_META = ("likelihood", "class_axes", "micro_batch_size", "method", "rank", "source")
+_META = ("likelihood", "class_axes", "micro_batch_size", "method", "rank", "source", "optional")
 Model = Callable[[Any, Any], Array]  # of the parameters and the inputs
 
 
@@ -64,6 +63,7 @@ class Posterior:
     method: str
     rank: int | None
     source: Likelihood | None
+    optional: tuple[str, ...]  # which of the following fields are in use
     # Those of the outputs or the terms at the fit, if they differ. Residuals and curvature are in
     # their units, and `variance` is a common factor of their squares.
     noises: Array | None = None
@@ -366,8 +366,8 @@ class Posterior:
 
 
 def _flatten(posterior: Posterior) -> tuple[list[Any], Any]:
-    """Fields that are None are no part of the tree, so they do not change a stored one's keys."""
-    names = (*_DATA, *(name for name in _OPTIONAL if getattr(posterior, name) is not None))
+    """Only the optional fields that are in use have keys, so others do not change a stored tree."""
+    names = (*_DATA, *posterior.optional)
     children = [(jax.tree_util.GetAttrKey(name), getattr(posterior, name)) for name in names]
     return children, (names, tuple(getattr(posterior, name) for name in _META))
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from kfac_tags._base import manual_axes
 from kfac_tags._base.errors import NoLossError, describe
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
-from kfac_tags.graph_matcher.batch.examples import Examples, find_examples, raw_keys
+from kfac_tags.graph_matcher.batch.examples import Examples, raw_keys
+from kfac_tags.graph_matcher.batch.segments import find_outermost_examples
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs, loss_tags
 from kfac_tags.graph_matcher.layers import matching
 from kfac_tags.graph_matcher.losses import tag_losses
@@ -113,7 +114,7 @@ class Program:
 
     @functools.cached_property
     def examples(self) -> Examples:
-        return find_examples(self.graph, self.tags, self.batch, self.unsplit | self.keys)
+        return find_outermost_examples(self.graph, self.tags, self.batch, self.unsplit | self.keys)
 
 
 def find_losses(

@@ -77,7 +77,7 @@ class Scaling:
     def _node(self, node: Node) -> None:
         if node.name in TRANSPARENT:
             self._enter(node)
-        elif not self._growth.places.isdisjoint(node.outputs):
+        elif any(var in self._growth.places or var in self._growth.given for var in node.outputs):
             return
         elif (root := self._root(node)) is not None:
             for var in node.outputs:

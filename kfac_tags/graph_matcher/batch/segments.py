@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.batch.examples import Examples, find_examples
 from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
 from kfac_tags.tracer.dataflow import Flow
 from kfac_tags.tracer.graph import Graph, Node, Var
@@ -35,6 +35,19 @@ def _is_segment_sum(node: Node) -> bool:
         return False
     along_first = node.params["dimension_numbers"].scatter_dims_to_operand_dims == (0,)
     return along_first and len(node.inputs[1].shape) == 2
+
+
+def find_outermost_examples(
+    graph: Graph, tags: Sequence[Node], batch: list[Var], excluded: Collection[int]
+) -> Examples:
+    """The examples of `find_examples`, or the graphs that they are the nodes of, if a loss has those."""
+    found = find_examples(graph, tags, batch, excluded)
+    others = {value_shape(tag)[:1] for tag, at in zip(tags, found.of_loss) if at is None}
+    poolings = find_poolings(graph, batch) if others else []
+    if any(p.rows == found.size and (p.segments,) in others for p in poolings):
+        of_nodes = {i for i, var in enumerate(batch) if var.shape[:1] == (found.size,)}
+        return find_examples(graph, tags, batch, of_nodes.union(excluded))
+    return found
 
 
 def as_graphs(

@@ -109,7 +109,8 @@ def _best_multiples(
     averaged = size - other[0, 0] - damping * lengths[0, 0]
     # A fixed momentum adds up the new part of many steps, so that part gets less room.
     bounded = step if momentum is None else step.at[1].set(0) / jnp.sqrt(1 - momentum**2)
-    objective, norm = context.objective, parameter_norm(context.objective)
+    objective, norm = context.objective, usual_norm(context.objective)
+    norm = jnp.full_like(norm, jnp.inf) if objective.batch.analysis.is_affine else norm
     others = objective.batch.analysis.has_untagged_term or bool(objective.weight_decay)
     factor = tuning.shrinkage(tuned, context.steps, approximation, bounded, averaged, norm, others)
     if rate is not None:
@@ -118,10 +119,8 @@ def _best_multiples(
     return factor * step[0], step[1] * (factor if momentum is None else 1)
 
 
-def parameter_norm(objective: Objective) -> Array:
-    """The norm that bounds a step's length. An affine model needs no bound."""
-    analysis, params = objective.batch.analysis, objective.params
-    # Weights that start near zero may move as if they had half the usual initial size.
-    usual = sum(block.source.shape[0] * block.source.shape[2] for block in analysis.layout.blocks)
-    norm = jnp.sqrt(jnp.maximum(dot(params, params), max(usual, 1) / 4))
-    return jnp.full_like(norm, jnp.inf) if analysis.is_affine else norm
+def usual_norm(objective: Objective) -> Array:
+    """The parameters' norm. Weights near zero count as if they had half the usual initial size."""
+    layout, params = objective.batch.analysis.layout, objective.params
+    usual = sum(block.source.shape[0] * block.source.shape[2] for block in layout.blocks)
+    return jnp.sqrt(jnp.maximum(dot(params, params), max(usual, 1) / 4))

@@ -15,7 +15,7 @@ from kfac_tags._base.numerics import ratio
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.adaptive import tuning
-from kfac_tags.optim.adaptive.step_size import parameter_norm
+from kfac_tags.optim.adaptive.step_size import usual_norm
 from kfac_tags.optim.adaptive.tuning import TuningState
 from kfac_tags.optim.least_squares.bending import bent
 from kfac_tags.optim.least_squares.problem import Problem
@@ -80,8 +80,9 @@ def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
     along = ratio(dot(gradient, gradient), 2 * left)
     unit = jnp.maximum(tuned.stiffness, along)
     damping = jnp.where(tuned.damping > 0, tuned.damping, unit)
-    bounding = tuned.recent / (_RADIUS * parameter_norm(context.objective)) ** 2
-    least = _caution(context, tuned) * jnp.minimum(bounding, along)
+    bounding = tuned.recent / (_RADIUS * usual_norm(context.objective)) ** 2
+    # A batch's own curvature biases its step, by less as the damping and the momentum grow.
+    least = _caution(context, tuned) * jnp.minimum(bounding, along * (1 + context.updates / 10))
     least = jnp.maximum(least, jnp.finfo(unit.dtype).eps ** 1.25 * unit)
     return tuned._replace(damping=jnp.clip(damping, least, _MOST_DAMPING * unit), stiffness=unit)
 
