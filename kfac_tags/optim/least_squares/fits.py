@@ -28,6 +28,7 @@ _FULL_GAIN = 0.95  # a step that reaches this part needs no bending
 _FALL, _RISE = 3.0, 2.0  # of the damping, after a good and after a poor prediction
 _MOST_DAMPING = 1e6  # in units of the largest curvature so far
 _BOLD_STEPS, _FAST_EXPONENT = 50, 4.0  # a loss falls fast if it goes like the step to minus this
+_FIRST_RADIUS = 0.3  # the first damping keeps a step below this part of the parameters' norm
 _RADIUS = 0.06  # on noisy batches, the damping keeps a direction below this part of the parameters
 _BUDGET = 0.3  # of the natural rule's, whose steps are less alike from batch to batch
 
@@ -79,12 +80,16 @@ def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
     assert left is not None
     along = ratio(dot(gradient, gradient), 2 * left)
     unit = jnp.maximum(tuned.stiffness, along)
-    damping = jnp.where(tuned.damping > 0, tuned.damping, unit)
-    bounding = tuned.recent / (_RADIUS * usual_norm(context.objective)) ** 2
+    norm = usual_norm(context.objective)
+    # A network may hardly feel its residual at first. Long steps would then saturate it for good.
+    first = 0 if context.objective.batch.analysis.is_affine else left / (_FIRST_RADIUS * norm) ** 2
+    damping = jnp.where(tuned.damping > 0, tuned.damping, jnp.maximum(unit, first))
+    bounding = tuned.recent / (_RADIUS * norm) ** 2
     # A batch's own curvature biases its step, by less as the damping and the momentum grow.
     least = _caution(context, tuned) * jnp.minimum(bounding, along * (1 + context.updates / 10))
     least = jnp.maximum(least, jnp.finfo(unit.dtype).eps ** 1.25 * unit)
-    return tuned._replace(damping=jnp.clip(damping, least, _MOST_DAMPING * unit), stiffness=unit)
+    most = _MOST_DAMPING * jnp.maximum(unit, first)
+    return tuned._replace(damping=jnp.clip(damping, least, most), stiffness=unit)
 
 
 def search(
