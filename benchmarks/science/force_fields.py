@@ -46,7 +46,9 @@ def main() -> None:
 
     own = {seed: ours(seed) for seed in (1, 2, 3)}
     sweep = {rate: adam(0, rate, own[1].seconds[-1]).values[-1] for rate in RATES}
-    print("Adam's sweep:", sweep, "\n| Seed | Seconds | Our mean error, eV/Å | Adam's | Its steps |")
+    print(
+        "Adam's sweep:", sweep, "\n| Seed | Seconds | Our mean error, eV/Å | Adam's | Its steps |"
+    )
     for seed, found in own.items():
         other = adam(seed, min(sweep, key=sweep.__getitem__), found.seconds[-1])
         cells = f"{found.seconds[-1]:.0f} | {found.values[-1]:.4f} | {other.values[-1]:.4f}"

@@ -30,7 +30,9 @@ class Perceptron(nn.Module):
 def _ising() -> Lattice:
     graph, hilbert = nk.graph.Chain(12), nk.hilbert.Spin(1 / 2, 12)
     sampler = nk.sampler.MetropolisLocal(hilbert, n_chains=512)
-    return Lattice(nk.operator.IsingJax(hilbert, graph, h=1.0), sampler, nk.models.RBM(alpha=2), 200)
+    return Lattice(
+        nk.operator.IsingJax(hilbert, graph, h=1.0), sampler, nk.models.RBM(alpha=2), 200
+    )
 
 
 def _spins(graph: Any, model: nn.Module, steps: int, **couplings: Any) -> Lattice:

@@ -94,7 +94,9 @@ def race(name: str, args: argparse.Namespace) -> None:
 
     def report(who: str, seed: int, params: Any, steps: int) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(f"| {name} | {who} | {seed} | {error(params):.1e} | {steps} | {peak:.1f} |", flush=True)
+        print(
+            f"| {name} | {who} | {seed} | {error(params):.1e} | {steps} | {peak:.1f} |", flush=True
+        )
 
     for seed in args.seeds if args.only != "baseline" else ():
         params, _, draw = problem(seed)

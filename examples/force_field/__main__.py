@@ -89,7 +89,10 @@ def main() -> None:
     axes, noise = figure.subplots(), np.asarray(posterior.noise)
     print(f"noise: {noise[0]:.4f} eV, {noise[1]:.4f} eV/Å")
     for name, graphs in (("shaken harder", hot), ("held out", held_out)):
-        found, bars = abs(errors(params, graphs)), np.sqrt(variances(posterior, graphs) + noise[1] ** 2)
+        found, bars = (
+            abs(errors(params, graphs)),
+            np.sqrt(variances(posterior, graphs) + noise[1] ** 2),
+        )
         covered, size = (found < 1.645 * bars).mean(), np.sqrt((found**2).mean())
         print(f"{name}: forces are off by {size:.4f} eV/Å, and 90% intervals cover {covered:.0%}")
         axes.loglog(by_graph(bars, graphs), by_graph(found, graphs), ".", label=name)
@@ -101,7 +104,9 @@ def main() -> None:
     for name, chosen in (("picked", pick(posterior, pool)), ("random", range(PICKED))):
         again = train([*known, *(pool[i] for i in chosen)], args.steps, args.seed)
         size = np.sqrt((errors(again, hot) ** 2).mean())
-        print(f"with {PICKED} {name} structures more, those shaken harder are off by {size:.4f} eV/Å")
+        print(
+            f"with {PICKED} {name} structures more, those shaken harder are off by {size:.4f} eV/Å"
+        )
     caught = (suspects(known, args.steps, args.seed)[:PLANTED] < PLANTED).sum()
     print(f"the {PLANTED} highest self-influences hold {caught} of the {PLANTED} bad labels")
     print(f"wrote {args.plot}")

@@ -20,7 +20,9 @@ def cluster(rng: np.random.Generator, shaking: float) -> jraph.GraphsTuple:
     atoms = whole[nearest[: rng.integers(5, MOST_ATOMS + 1)]]
     atoms.positions += shaking * rng.normal(size=(len(atoms), 3))
     atoms.calc = EMT()
-    senders, receivers = np.nonzero((atoms.get_all_distances() < CUTOFF) ^ np.eye(len(atoms), dtype=bool))
+    senders, receivers = np.nonzero(
+        (atoms.get_all_distances() < CUTOFF) ^ np.eye(len(atoms), dtype=bool)
+    )
     return jraph.GraphsTuple(
         nodes={"places": np.float32(atoms.positions), "forces": np.float32(atoms.get_forces())},
         edges=None,
@@ -35,7 +37,9 @@ def cluster(rng: np.random.Generator, shaking: float) -> jraph.GraphsTuple:
 def batch(graphs: Sequence[jraph.GraphsTuple]) -> jraph.GraphsTuple:
     """Up to `BATCH` graphs, and one more that pads them to a fixed shape."""
     nodes = BATCH * MOST_ATOMS
-    return jraph.pad_with_graphs(jraph.batch_np(graphs), nodes + 1, nodes * (MOST_ATOMS - 1), BATCH + 1)
+    return jraph.pad_with_graphs(
+        jraph.batch_np(graphs), nodes + 1, nodes * (MOST_ATOMS - 1), BATCH + 1
+    )
 
 
 def in_order(graphs: Sequence[jraph.GraphsTuple]) -> list[jraph.GraphsTuple]:

@@ -148,7 +148,13 @@ class Fitting:
         return self._joining.add_up(self._params, self._stream, of_batch)
 
     def _of_batch(
-        self, statistic: Statistic, with_effects: bool, with_sizes: bool, given: Any, number: int, batch: Any
+        self,
+        statistic: Statistic,
+        with_effects: bool,
+        with_sizes: bool,
+        given: Any,
+        number: int,
+        batch: Any,
     ) -> Weighted:
         params, whole, key, shared, observations = given
         split = SplitBatch(self._analyser, params, batch, whole)

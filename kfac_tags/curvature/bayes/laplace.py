@@ -148,7 +148,9 @@ def laplace(
     if method in BY_BLOCKS:
         analyser.report_fallbacks(analyser.for_batch(params, stream.first))
 
-    optional: dict[str, Any] = {} if noises is None else {"noises": noises, "log_noises": model.logs}
+    optional: dict[str, Any] = (
+        {} if noises is None else {"noises": noises, "log_noises": model.logs}
+    )
     optional |= {} if prior_mean is None else {"prior_mean": prior_mean}
     posterior = Posterior(
         mean,
@@ -167,4 +169,6 @@ def laplace(
         **optional,
     )
     posterior = posterior.with_search(ModeSearch(model, method, rank, is_normal))
-    return posterior.replace(prior_precision=prior_precision, noise=noise if noises is None else None)
+    return posterior.replace(
+        prior_precision=prior_precision, noise=noise if noises is None else None
+    )

@@ -86,7 +86,9 @@ class Linearised:
         if not isinstance(old, Eigenpairs):
             bases, values = old.spectrum()
             new = self._fitting.eigenvalues(bases, self._observations)
-            values = {k: shares[0] * a + shares[1] * self._scale * new[k] for k, a in values.items()}
+            values = {
+                k: shares[0] * a + shares[1] * self._scale * new[k] for k, a in values.items()
+            }
             return EigenOperator(old.layout, old.format, Spectrum(bases, values))
         rank = min(max(round(float(self.count)), 1) * self._fitting.outputs, layout.size)
         both = old, self._eigenpairs(rank, None)

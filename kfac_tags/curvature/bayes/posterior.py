@@ -196,7 +196,11 @@ class Posterior:
         changes: dict[str, Any] = {}
         if noise and self.noises is not None and self.source and self.source.by_term:
             fit, search, noises = terms.tuned(search, fit, self.noises, per_layer)
-            changes = {"noises": noises, "log_noises": search.model.logs, "total": search.model.total}
+            changes = {
+                "noises": noises,
+                "log_noises": search.model.logs,
+                "total": search.model.total,
+            }
         else:
             fit = search(fit, per_layer, noise)
         changes |= {"curvature": fit.curvature, "priors": fit.priors, "variance": fit.variance}
@@ -265,7 +269,9 @@ class Posterior:
         The others have at least 32 bits, since bfloat16 would round most of a draw away.
         """
         (leaves, tree), drawn = jax.tree.flatten(self._real), self._sample(key)
-        return complex_leaves.join(jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)]))
+        return complex_leaves.join(
+            jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
+        )
 
     @_compiled
     def _sample(self, key: Array) -> dict[int, Array]:

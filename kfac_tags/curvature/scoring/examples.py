@@ -25,7 +25,9 @@ class ExampleLosses:
 
     def __init__(self, forward: Forward) -> None:
         self.forward, rows = forward, forward.analysis.examples
-        for tag, subaxis, owner in zip(forward.analysis.tags, rows.of_loss, forward.analysis.owners):
+        for tag, subaxis, owner in zip(
+            forward.analysis.tags, rows.of_loss, forward.analysis.owners
+        ):
             if subaxis is None and owner is None and rows.count > 1:
                 raise ValueError(
                     f"The values of the loss at {tag.line} belong to no example, so they have no "

@@ -231,7 +231,9 @@ class Splitter:
     @property
     def is_separable(self) -> bool:
         """Whether the graph shows that no example's loss values depend on another example."""
-        return isinstance(self._own, Separation) and not (self._own.feedback or self.examples.linked)
+        return isinstance(self._own, Separation) and not (
+            self._own.feedback or self.examples.linked
+        )
 
     @property
     def weighs_by_tags(self) -> bool:

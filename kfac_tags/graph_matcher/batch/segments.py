@@ -58,7 +58,9 @@ def as_graphs(
     if not lengths or not examples.size:
         return None
     lengths.add(examples.size)
-    fitting = {i: [a for a, n in enumerate(var.shape) if n in lengths] for i, var in enumerate(batch)}
+    fitting = {
+        i: [a for a, n in enumerate(var.shape) if n in lengths] for i, var in enumerate(batch)
+    }
     linked = {i: axes[0] for i, axes in fitting.items() if axes and i not in excluded}
     return dataclasses.replace(examples, linked=linked | dict(examples.axes))
 

@@ -91,7 +91,9 @@ def age(state: TuningState, count: Array) -> Array:
 
 def average_decay(state: TuningState, count: Array) -> Array:
     """The decay of the gradient's average on noisy batches."""
-    return 1 - 1 / jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(state.noise.dtype)
+    return 1 - 1 / jnp.minimum(5 + age(state, count) / 10, LONGEST_AVERAGE).astype(
+        state.noise.dtype
+    )
 
 
 def averaging(state: TuningState, count: Array) -> tuple[Array, Array]:

@@ -69,11 +69,16 @@ class AmongParameters:
             direction = fresh + ratio(size, old.size) * old.direction
             image, slope = problem.times(layout.unravel(direction)), matmul(direction, slopes)
             rate = ratio(slope, matmul(image, image) + self._damping * matmul(direction, direction))
-            moved, gain = (old.solution + rate * direction, old.residual - rate * image), rate * slope
+            moved, gain = (
+                (old.solution + rate * direction, old.residual - rate * image),
+                rate * slope,
+            )
             return _Round(old.number + 1, *moved, direction, size, gain, old.fall + gain)
 
         def goes_on(state: _Round) -> Array:
-            return (state.number == 0) | (state.gain > _SETTLED * state.fall) & (state.number < _ROUNDS)
+            return (state.number == 0) | (state.gain > _SETTLED * state.fall) & (
+                state.number < _ROUNDS
+            )
 
         zeros, zero = jnp.zeros_like(centre), jnp.zeros_like(centre, shape=())
         first = _Round(0, zeros, target, zeros, zero, zero, zero)

@@ -62,7 +62,9 @@ def move(
     gain = _EARLY_STEPS / (_EARLY_STEPS + age) / (1 + (age / _SEARCH_STEPS) ** 2)
     fall = tuning.slowness(tuned, _FAST_EXPONENT) / (_HALF_RATE_STEPS + age)
     overshoot = -ratio(slope, jnp.maximum(tuned.bend, tuned.recent))
-    change = jnp.where(overshoot > _OVERSHOOT, 1 / (1 + overshoot), jnp.exp(gain * agreement - fall))
+    change = jnp.where(
+        overshoot > _OVERSHOOT, 1 / (1 + overshoot), jnp.exp(gain * agreement - fall)
+    )
     wanted = ratio(change, tuned.stiffness, ratio(_FIRST_LENGTH, length))
     most = jnp.minimum(ratio(_LONGEST, length, jnp.inf), ratio(radius, jnp.sqrt(size), jnp.inf))
 
