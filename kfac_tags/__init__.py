@@ -47,7 +47,10 @@ from kfac_tags.tracer import (
     trace_losses_matrix_vector_jvp,
     trace_losses_matrix_vector_vjp,
 )
+from kfac_tags.tracer.definitions import register_primitive
 from kfac_tags.transformation import orthogonal
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",
@@ -88,6 +91,7 @@ __all__ = [
     "register_generic",
     "register_layer",
     "register_normal_predictive_distribution",
+    "register_primitive",
     "register_scale_and_shift",
     "register_sigmoid_cross_entropy_loss",
     "register_softmax_cross_entropy_loss",

@@ -16,16 +16,17 @@ from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.checks import check_signs
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.optim.adaptive import tuning
 from kfac_tags.optim.controls import Controls, Multipliers
 from kfac_tags.optim.rules import make_rule
+from kfac_tags.optim.rules.base import check_state
 from kfac_tags.optim.schedules import Setting
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, Stats
-from kfac_tags.report.holdings import Holdings, OptimizerReport
+from kfac_tags.report.holdings import Holdings, OptimizerReport, reported_rates
 from kfac_tags.report.table import Report
 from kfac_tags.tracer.calls import explicit
 from kfac_tags.tracer.calls.arguments import PackedLoss, unpack
@@ -143,7 +144,7 @@ class Optimizer:
         if rule is None:
             rule = "natural" if total_steps is None else "orthogonal"
         self._rule = make_rule(rule, settings, options)
-        if pretrained is not None and not self._rule.finds_pretrained:
+        if pretrained is not None and rule != "orthogonal":
             raise ValueError(
                 f"`pretrained` ({here()}) is an argument of the orthogonal rule. Leave it out, or "
                 "pass `total_steps`."
@@ -151,9 +152,9 @@ class Optimizer:
         self._controls = Controls(no_decay, rate_multipliers, pretrained)
         chosen = Options.of(options)
         self._loss = PackedLoss(loss, chosen.axis_name, runs_alone=True)
-        self._analyser = self._rule.analyser(self._loss, chosen)
+        self._analyser = self._rule.needs.analyser(self._loss, chosen)
         # A report takes no step, so the loss may change its variables there.
-        self._explainer = self._rule.analyser(PackedLoss(loss, chosen.axis_name), chosen)
+        self._explainer = self._rule.needs.analyser(PackedLoss(loss, chosen.axis_name), chosen)
         self._compiled = jax.jit(
             self._step_unfrozen, static_argnums=0, donate_argnums=(1, 2) if donate else ()
         )
@@ -173,7 +174,7 @@ class Optimizer:
                 "as `params`, and leave some of them unfrozen."
             )
         self._controls.groups(params)
-        if self._rule.needs_curvature:
+        if self._rule.needs.curvature:
             check_signs(self._analyser, params, batch)
         empty = functools.partial(self._empty_state, analysis)
         return made_beside(params, analysis.layout, empty, key)
@@ -191,9 +192,9 @@ class Optimizer:
         params, batch = meshes.without_shardings((values, part))
         analysis = self._explainer(params, batch)
         holdings = Holdings(
-            self._rule.measured(analysis),
-            self._rule.without_factors,
-            *self._rule.rates(analysis, self._controls.groups(values), values),
+            self._rule.needs.factors(analysis),
+            self._rule.needs.otherwise,
+            *reported_rates(self._rule, analysis, self._controls.groups(values), values),
             jax.eval_shape(functools.partial(self._empty_state, analysis), key),
             functools.partial(self._step, self._explainer),
             self._explainer.fallbacks(analysis),
@@ -208,7 +209,10 @@ class Optimizer:
         return analyser.loss.pack(params, args, kwargs)
 
     def _empty_state(self, analysis: Analysis, key: Array) -> OptimizerState:
-        layout, histories = analysis.layout, self._rule.histories(analysis)
+        layout, histories = (
+            analysis.layout,
+            self._rule.needs.histories(self._rule.settings, analysis),
+        )
 
         def zeros(is_kept: bool) -> dict[str, Array]:
             leaves = analysis.params if is_kept else ()
@@ -251,15 +255,15 @@ class Optimizer:
 
     def _step(self, analyser: Analyser, params: Any, state: OptimizerState, batch: Any) -> Outcome:
         split = SplitBatch(analyser, params, batch)
-        kept = self._rule.histories(split.analysis)
+        kept = self._rule.needs.histories(self._rule.settings, split.analysis)
         if not isinstance(state, OptimizerState) or tuple(map(bool, state[2:])) != kept:
             raise ValueError(
                 f"The state at {here()} was not made by this optimizer, or by one with the same "
                 "rule and settings. Call `step(params, state, batch)` with one from `init`. "
                 "`adopt(old, new)` carries over what fits."
             )
-        self._rule.check(state.preconditioner, split.analysis)
-        return self._rule.step(split, self._controls.groups(params), state)
+        check_state(self._rule, state.preconditioner, split.analysis)
+        return self._rule.update(split, self._controls.groups(params), state)
 
 
 def _joined(tree: Any, leaves: Leaves) -> Any:

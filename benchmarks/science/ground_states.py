@@ -53,8 +53,8 @@ class Race:
 
     def best_settings(self) -> tuple[Any, ...]:
         """Sweeps the rate, and then the diagonal shift and the momentum at the best rate."""
-        swept = {(r, *SHIFTS_AND_MOMENTA[0]): 0.0 for r in RATES}
-        swept = {settings: self.theirs(0, *settings)[0] for settings in swept}
+        first: list[tuple[Any, ...]] = [(rate, *SHIFTS_AND_MOMENTA[0]) for rate in RATES]
+        swept = {settings: self.theirs(0, *settings)[0] for settings in first}
         rate = min(swept, key=swept.__getitem__)[0]
         swept |= {(rate, *rest): self.theirs(0, rate, *rest)[0] for rest in SHIFTS_AND_MOMENTA[1:]}
         return min(swept, key=swept.__getitem__)

@@ -64,7 +64,8 @@ def _fermions() -> Lattice:
     )
     sampler = nk.sampler.MetropolisFermionHop(hilbert, graph=graph, n_chains=512)
     model = nk.models.MultiSlater2nd(hilbert, n_determinants=4, param_dtype=float)
-    return Lattice(sum(terms).to_jax_operator(), sampler, model, 100)
+    hamiltonian: Any = sum(terms)
+    return Lattice(hamiltonian.to_jax_operator(), sampler, model, 100)
 
 
 LATTICES: dict[str, Callable[[], Lattice]] = {

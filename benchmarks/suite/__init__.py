@@ -1,1 +1,1 @@
-"""Small training jobs of different kinds, on which the defaults meet swept AdamW and Muon."""
+"""Do the defaults beat swept AdamW and Muon at equal steps, on jobs of many kinds?"""

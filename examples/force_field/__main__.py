@@ -59,7 +59,7 @@ def pick(posterior: kt.Posterior, pool: Graphs) -> list[int]:
 
 
 def suspects(graphs: Graphs, steps: int, seed: int) -> np.ndarray:
-    """Scales the forces of the first few `graphs` by 0.7, trains, and ranks all by self-influence."""
+    """Spoils the forces of the first few `graphs`, trains, and ranks all by self-influence."""
     wrong = [g._replace(nodes=g.nodes | {"forces": 0.7 * g.nodes["forces"]}) for g in graphs]
     graphs = [*wrong[:PLANTED], *graphs[PLANTED:]]
     params, batches = train(graphs, steps, seed), structures.in_order(graphs)

@@ -28,7 +28,7 @@ def cluster(rng: np.random.Generator, shaking: float) -> jraph.GraphsTuple:
         edges=None,
         senders=senders,
         receivers=receivers,
-        globals=np.float32([atoms.get_potential_energy() - ENERGY_PER_ATOM * len(atoms)]),
+        globals=np.array([atoms.get_potential_energy() - ENERGY_PER_ATOM * len(atoms)], "f"),
         n_node=np.array([len(atoms)]),
         n_edge=np.array([len(senders)]),
     )

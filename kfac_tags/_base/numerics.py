@@ -12,7 +12,7 @@ def reciprocal(a: Array) -> Array:
     return jnp.where(tiny, 0, 1 / jnp.where(tiny, 1, a))
 
 
-def ratio(a: Array, b: Array, otherwise: Any = 0) -> Array:
+def ratio(a: Array | float, b: Array, otherwise: Any = 0) -> Array:
     """`a / b` where `b` is positive, and `otherwise` elsewhere."""
     return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), otherwise)
 

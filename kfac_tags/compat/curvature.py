@@ -18,12 +18,12 @@ from kfac_tags.compat.arguments import MODES, Arguments
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.analysis.losses import pruned
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.graph_matcher.facts import is_inferred, loss_inputs
 from kfac_tags.optim.observation import Evaluation, observe_factors
 from kfac_tags.optim.rules.natural import Natural, PreconditionerState, RefreshDue
@@ -106,7 +106,7 @@ class Preconditioner:
         if damping is None:
             return {}, _stored(state._replace(sums=observed.sums)), observed.healthy
         dampings = dict.fromkeys(layout.weights, damping.astype(layout.dtype))
-        direction, state = rule.update(state, observed, gradient, dampings, due)
+        direction, state = rule.direction(state, observed, gradient, dampings, due)
         return direction, _stored(state), observed.healthy
 
     def _restored(self, stored: Stored, analysis: Analysis) -> PreconditionerState:
@@ -141,7 +141,7 @@ def _tags_of(function: Callable[..., Any]) -> Callable[[Any, Any], Array]:
 def _needs_signs(analysis: Analysis) -> bool:
     """Whether the exact mode would take a pass for each sample of a wavefunction."""
     sizes = [math.prod(var.stacked_shape) for var in loss_inputs(analysis.tags)]
-    counts = [subaxis.size for subaxis in analysis.batch_axes.samples.of_input.values()]
+    counts = [subaxis.size for subaxis in analysis.row_map.samples.of_input.values()]
     return sizes == counts and probes.count_passes(analysis) > len(sizes)
 
 

@@ -258,6 +258,9 @@ class KroneckerOperator(BlockOperator):
     def __repr__(self) -> str:
         return f"<K-FAC operator: {self.size:,} parameters, {len(self.layout.blocks)} blocks>"
 
+    def kronecker_factors(self) -> dict[str, tuple[Array, Array]]:
+        return {name: (a, b) for name, (a, b) in self.curvature.blocks.items()}
+
     def spectrum(self) -> Spectrum:
         if not _is_concrete(self.curvature):
             return decompose(self.curvature)

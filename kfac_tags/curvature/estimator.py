@@ -19,10 +19,10 @@ from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.curvature.block_operators import KroneckerOperator
 from kfac_tags.curvature.operators import Operator
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.checks import check_weights
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.tracer.tracing import naming_non_arrays
 
 

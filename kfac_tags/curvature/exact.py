@@ -13,17 +13,17 @@ from jax import Array
 from kfac_tags._base import complex_leaves, meshes
 from kfac_tags._base.flags import lenient, lenient_methods
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.operators import Operator, ravel_leaves, unravel_leaves
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser, check_likelihood
-from kfac_tags.estimation.batches.partition import Index, Whole
-from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.options import Options, Purpose
 from kfac_tags.estimation.passes import by_example, centring, probes
 from kfac_tags.estimation.passes.checks import check_labels
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.passes.whitening import weighted
+from kfac_tags.estimation.splitting.joining import Joining, Weighted
+from kfac_tags.estimation.splitting.parts import Index, Whole
+from kfac_tags.estimation.splitting.split_batch import SplitBatch, Totals
+from kfac_tags.estimation.splitting.streams import Stream
 from kfac_tags.kernels.mapping import map_model
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.tracer.running.forward_mode import pushforward

@@ -21,13 +21,9 @@ from kfac_tags.curvature.block_operators import (
     KroneckerOperator,
     Spectrum,
 )
-from kfac_tags.curvature.joining import Joining, Weighted
 from kfac_tags.curvature.observations import Counts, Observations, Tally, sizes
 from kfac_tags.curvature.operators import Operator
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.partition import Index, Whole
-from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.options import Options
@@ -35,6 +31,10 @@ from kfac_tags.estimation.passes import centring, probes
 from kfac_tags.estimation.passes.checks import check_labels, check_weights
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.squares import Bases, Parts, Squares, coordinates
+from kfac_tags.estimation.splitting.joining import Joining, Weighted
+from kfac_tags.estimation.splitting.parts import Index, Whole
+from kfac_tags.estimation.splitting.split_batch import SplitBatch, Totals
+from kfac_tags.estimation.splitting.streams import Stream
 from kfac_tags.graph_matcher.facts import loss_inputs, value_shape
 
 

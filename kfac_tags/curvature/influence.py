@@ -31,14 +31,14 @@ from kfac_tags.curvature.scoring.products import products
 from kfac_tags.curvature.scoring.queries import Queries
 from kfac_tags.curvature.scoring.refinement import Refinement
 from kfac_tags.curvature.scoring.scans import Scan, Top
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.partition import Whole
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.squares import Parts, Squares
 from kfac_tags.estimation.splitting.divisors import SUM
+from kfac_tags.estimation.splitting.parts import Whole
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
+from kfac_tags.estimation.splitting.streams import Stream
 from kfac_tags.kernels.products import product_rounding
 from kfac_tags.tracer.calls.arguments import PackedLoss
 from kfac_tags.tracer.tracing import signature

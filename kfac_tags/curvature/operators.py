@@ -49,6 +49,27 @@ class Operator(abc.ABC):
         """The parameters' tree, with a `jax.ShapeDtypeStruct` for each leaf."""
         return complex_leaves.join(self._shapes)
 
+    def kronecker_factors(self) -> dict[str, tuple[Array, Array]]:
+        """The input factor `A` and the output factor `B` of each layer, by the path of its weight.
+
+        The layer's block is `kron(A[g], B[g])` for each group `g`, such as an expert. A bias is the
+        last input. A factor is [group, n, n], or [group, n] if it is a diagonal. One that is kept
+        as diagonal blocks is [group, n, width], where each row holds the columns of its own block.
+        Only the operators of `kfac` and of an `Estimator` have factors.
+
+        Examples:
+            >>> import jax.numpy as jnp, kfac_tags as kt
+            >>> loss = lambda w, x: ((x @ w) ** 2).mean()
+            >>> x = jnp.array([[1.0, 0.0], [0.0, 2.0]])
+            >>> curvature = kt.kfac(loss, jnp.ones((2, 1)), [x], mode="exact")
+            >>> a, b = curvature.kronecker_factors()["params"]
+            >>> print(a[0].diagonal(), b[0].round(3))
+            [0.5 2. ] [[2.]]
+        """
+        raise TypeError(
+            f"{self!r} ({here()}) is no Kronecker product, so it has no factors. Use `kfac`."
+        )
+
     def __matmul__(self, vector: Any) -> Any:
         """The product with a pytree shaped like the parameters."""
         return self._unravel(self._products(self._ravel(vector)[None])[0])

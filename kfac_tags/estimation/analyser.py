@@ -16,8 +16,8 @@ from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis.analysis import Analysis, match_layers
 from kfac_tags.estimation.analysis.losses import Program, find_losses, no_loss_error
 from kfac_tags.estimation.options import Options, Purpose
-from kfac_tags.estimation.splitting.parts import accepting_parts, own_batch
-from kfac_tags.estimation.splitting.splitter import Plan, Splitter
+from kfac_tags.estimation.splitting.part import accepting_parts, own_batch
+from kfac_tags.estimation.splitting.splitter import Split, Splitter
 from kfac_tags.graph_matcher.batch.examples import by_size
 from kfac_tags.tracer.calls import explicit
 from kfac_tags.tracer.calls.arguments import PackedLoss
@@ -75,10 +75,10 @@ class Analyser:
         """The analysis for `batch`, or for each of its micro-batches."""
         return self(params, self.first_part(params, batch))
 
-    def micro_batches(self, params: Any, batch: Any) -> Plan:
-        """How `batch` is cut on one device."""
-        is_cut = self.options.micro_batch_size is not None
-        return self.splitter(params, batch).micro_batches() if is_cut else Plan()
+    def micro_batches(self, params: Any, batch: Any) -> Split:
+        """How `batch` is split on one device."""
+        is_split = self.options.micro_batch_size is not None
+        return self.splitter(params, batch).micro_batches() if is_split else Split()
 
     def is_empty(self, params: Any, batch: Any) -> bool:
         """Whether `batch` has no examples. Another of its arrays may be empty anyway."""

@@ -35,7 +35,7 @@ def add_up(function: Callable[[Any], Any], stacks: Any, at_once: int = 1) -> Any
 
 
 def add_chunks(of_chunk: Callable[[Any], Any], stacks: Any, at_once: int) -> Any:
-    """The sum of a function of at most `at_once` elements of `stacks`. Zeros fill the last chunk."""
+    """The sum of a function of chunks of at most `at_once` elements. Zeros fill the last."""
     if at_once >= len(jax.tree.leaves(stacks)[0]):
         return of_chunk(stacks)
     chunks, compiled = _chunks(stacks, at_once), jax.jit(of_chunk)  # It is then traced only once.

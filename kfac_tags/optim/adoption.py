@@ -103,7 +103,7 @@ def _arrays(state: Any) -> Arrays:
 def _check_formats(stored: Arrays) -> None:
     numbers = (a for keys, a in stored.items() if keys[-2:] == _FORMAT)
     known = (int(np.max(np.asarray(a))) for a in numbers if not isinstance(a, jax.core.Tracer))
-    if (newest := max(known, default=0)) > max(rule.format for rule in RULES.values()):
+    if (newest := max(known, default=0)) > max(rule.storage.format for rule in RULES.values()):
         raise ValueError(
             f"`old` ({here()}) was stored by a later version of kfac_tags, in format {newest}. "
             "Install the version that wrote it. Nothing was changed."
@@ -122,9 +122,9 @@ def _carried(old: Arrays, fresh: Arrays) -> Arrays:
             f"The state at {here()} is one of the {_rule(old)} rule, which the {_rule(fresh)} rule "
             "cannot go on from. Use the fresh state as it is."
         )
-    rule = RULES[_rule(fresh)]
-    old = rule.migrated(old)
-    if unknown := {keys[0] for keys in old}.difference(rule.fields):
+    storage = RULES[_rule(fresh)].storage
+    old = storage.migrated(old)
+    if unknown := {keys[0] for keys in old}.difference(storage.fields):
         raise ValueError(
             f"`old` ({here()}) has the field {unknown.pop()!r}, which this version of kfac_tags "
             "does not know. Install the version that wrote it. Nothing was changed."
@@ -138,7 +138,7 @@ def _carried(old: Arrays, fresh: Arrays) -> Arrays:
     for keys in before.keys() & now.keys():
         if before[keys][0] == now[keys][0]:
             _check_shape(keys, before[keys][1], now[keys][1])
-    return rule.carried(old, fresh)
+    return storage.carried(old, fresh)
 
 
 def _parameters(state: Arrays) -> dict[Keys, tuple[Keys, Any]]:
@@ -162,7 +162,8 @@ def _check_shape(keys: Keys, old: Any, new: Any) -> None:
 
 def _rule(arrays: Arrays) -> str:
     fields = {keys[0] for keys in arrays}
-    return next((name for name, rule in RULES.items() if rule.own_field in fields), "unknown")
+    known = (name for name, rule in RULES.items() if rule.storage.own_field in fields)
+    return next(known, "unknown")
 
 
 def _like(old: Any, new: Any) -> Any:

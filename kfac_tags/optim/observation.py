@@ -13,10 +13,10 @@ from jax import Array
 from kfac_tags.blocks import statistics
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
-from kfac_tags.estimation.batches.partition import Index
-from kfac_tags.estimation.batches.split_batch import SplitBatch, Totals
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.splitting.parts import Index
+from kfac_tags.estimation.splitting.split_batch import SplitBatch, Totals
 from kfac_tags.kernels.reductions import dot, total
 from kfac_tags.optim.adaptive import quadratic
 from kfac_tags.optim.controls import Groups

@@ -12,12 +12,12 @@ from kfac_tags._base import devices, meshes, paths
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.placement import made_beside
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.checks import check_signs
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.optim import subtrees
 from kfac_tags.optim.rules import make_rule
-from kfac_tags.optim.rules.base import Rule
+from kfac_tags.optim.rules.base import Rule, check_state
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import RuleState
 from kfac_tags.tracer.calls.arguments import PackedLoss
@@ -57,7 +57,7 @@ class Preconditioner:
         if chosen not in self._analysers:
             trained = chosen - paths.select("frozen", self._options.frozen, params)
             options = dataclasses.replace(self._options, frozen=paths.others(trained, params))
-            self._analysers[chosen] = rule.analyser(self._loss, options)
+            self._analysers[chosen] = rule.needs.analyser(self._loss, options)
         return self._analysers[chosen]
 
     def _pack(self, params: Any, whole: Any, batch: Any) -> tuple[Any, Any, list[int | None]]:
@@ -73,7 +73,7 @@ class Preconditioner:
         rule = self._rule(arrays)
         analyser = self._analyser(rule, frozenset(i for i in numbers if i is not None), whole)
         analysis = analyser.for_batch(whole, batch)
-        if rule.needs_curvature:
+        if rule.needs.curvature:
             check_signs(analyser, whole, batch)
         # An example of the whole model may be placed otherwise than the real parameters are.
         placed = dict(enumerate(jax.tree.leaves(whole))) | dict(
@@ -123,7 +123,7 @@ class Preconditioner:
         rule = self._rule(arrays)
         split = SplitBatch(self._analyser(rule, chosen, params), params, batch)
         trained = {i: grads[i] for i in split.params}
-        rule.check(state, split.analysis)
+        check_state(rule, state, split.analysis)
         devices.check_shared("The gradient", trained, split.devices.axes)
         scaled, new = rule.precondition(state, split, split.like_parameters(trained))
 

@@ -17,7 +17,7 @@ from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.options import Purpose
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.splitting.splitter import Plan
+from kfac_tags.estimation.splitting.splitter import Split
 from kfac_tags.graph_matcher.params.uses import Use
 from kfac_tags.kernels.products import widened
 from kfac_tags.report.calls import bind
@@ -128,11 +128,11 @@ def find_non_finite(
     """
     loss, params, batch, chosen = bind(loss, params, args, options)
     analyser = Analyser(loss, chosen, needs_blocks=False, purpose=Purpose.TRAINING)
-    plan = Plan()
+    plan = Split()
     if chosen.independent_parts:
         plan = analyser.splitter(params, batch).plan(1)
     # Parts that stand for the whole batch have its faults, and no others.
-    plan = Plan() if plan.programs else plan
+    plan = Split() if plan.programs else plan
     parts = (plan.part(batch, *pair) for pair in enumerate(plan.sizes))
     every = (_faults(analyser(params, part), params, part) for part in parts)
     return next(itertools.chain.from_iterable(every), None)

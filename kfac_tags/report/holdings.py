@@ -4,9 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kfac_tags.blocks.layout import Layout
+import jax
+from jax import Array
+
+from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
+from kfac_tags.optim.controls import Groups
+from kfac_tags.optim.orthogonal.pace import Pace
 from kfac_tags.optim.orthogonal.roles import roles_of
+from kfac_tags.optim.rules.base import Rule
+from kfac_tags.optim.rules.orthogonal import Orthogonal
+from kfac_tags.optim.schedules import peaks, value_at
 from kfac_tags.report.costs import Costs, count_step_costs
 from kfac_tags.report.table import Entry, Report, describe_factors, format_flops
 
@@ -31,6 +39,23 @@ class Holdings(NamedTuple):
     state: Any
     step: Callable[[Any, Any, Any], Any]
     fallbacks: dict[str, str]
+
+
+def reported_rates(
+    rule: Rule, analysis: Analysis, groups: Groups, params: Any
+) -> tuple[dict[int, float], frozenset[int] | None]:
+    """The `rates` and the `pretrained` leaves of `Holdings`."""
+    settings, dtype = rule.settings, analysis.layout.dtype
+    if isinstance(rule, Orthogonal):
+        return Pace(roles_of(analysis), settings, groups).reported(jax.tree.leaves(params))
+    if settings.learning_rate is None:
+        return {}, frozenset()
+
+    def multiplied(count: Array) -> Leaves:
+        common = value_at(settings.learning_rate, count, dtype)
+        return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
+
+    return peaks(multiplied, settings.total_steps), frozenset()
 
 
 class OptimizerReport(Report):

@@ -1,4 +1,4 @@
-"""Builds the graph of a jaxpr, with its calls to `jit` and `checkpoint` inlined."""
+"""Builds the graph of a jaxpr, with `jit`, `checkpoint` and all definitions inlined."""
 
 import functools
 import itertools
@@ -12,6 +12,7 @@ from jax.extend import core, source_info_util
 from kfac_tags._base import jaxprs, versions
 from kfac_tags.tags.layers import GENERIC
 from kfac_tags.tags.primitives import LayerTag
+from kfac_tags.tracer.definitions import DEFINITIONS
 from kfac_tags.tracer.graph import Checkpoint, Graph, Node, Var, source_line
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr"}
@@ -82,6 +83,9 @@ def append(
             inputs = _constrain(graph, inputs, params.get("in_shardings"), node)
             outputs = append(graph, *versions.unpack(callee), inputs, around, node.sources)
             outputs = _constrain(graph, outputs, params.get("out_shardings"), node)
+        elif name in DEFINITIONS:
+            defined = _defined(eqn, node)
+            outputs = append(graph, *versions.unpack(defined), inputs, checkpoints, node.sources)
         elif isinstance(eqn.primitive, LayerTag) and params["kind"] != GENERIC:
             # The result is the operand itself, so it makes no difference which the model uses.
             outputs = inputs[:1]
@@ -92,6 +96,23 @@ def append(
             graph.nodes.append(node)
         env.update(zip(eqn.outvars, outputs))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _defined(eqn: core.JaxprEqn, node: Node) -> Any:
+    """The jaxpr of the definition that was registered for an equation's primitive."""
+    definition = functools.partial(DEFINITIONS[node.name], **eqn.params)
+    with eqn.ctx.manager:
+        jaxpr = versions.make_jaxpr(definition, [var.aval for var in node.inputs])
+    found, wanted = (
+        [f"{var.dtype}{list(var.shape)}" for var in (Var(v.aval, Graph()) for v in own.outvars)]
+        for own in (versions.unpack(jaxpr)[0], eqn)
+    )
+    if found != wanted:
+        raise TypeError(
+            f"`{node.name}` ({node.line}) gives {', '.join(wanted)}, and its definition gives "
+            f"{', '.join(found)}. Pass `register_primitive` one with the same results."
+        )
+    return jaxpr
 
 
 def subjaxprs(eqn: core.JaxprEqn) -> list[Any]:

@@ -1,6 +1,7 @@
 """What the analyses know of JAX's primitives, by their whole names.
 
-An analysis assumes nothing of a primitive that is not listed here.
+An analysis assumes nothing of a primitive that is not listed here. `definitions.py` teaches it
+further ones, in terms of these.
 """
 
 from collections.abc import Container, Sequence
@@ -19,7 +20,7 @@ COPIES = _names(
 )
 RESHAPES = {"reshape", "squeeze", "expand_dims"}
 LAYOUT = COPIES | RESHAPES | {"transpose", "broadcast_in_dim"}
-SLICES = {"slice", "split", "unstack", "rev", "dynamic_slice", "concatenate", "stack", "tile"}
+SLICES = {"slice", "split", "unstack", "rev", "dynamic_slice", "concatenate", "stack"}
 
 SUMS = {"add", "add_any", "sub"}
 AFFINE = SUMS | {"mul", "div", "neg"}  # if only one operand of a product varies
@@ -96,7 +97,7 @@ def mixed_axes(node: Node) -> Sequence[int] | None:
         return [i for i, sides in enumerate(params["padding_config"]) if any(sides)]
     if name == "fft":
         return range(rank - len(params["fft_lengths"]), rank)
-    if name in ("slice", "dynamic_slice", "dynamic_update_slice", "tile"):
+    if name in ("slice", "dynamic_slice", "dynamic_update_slice"):
         part = node.inputs[1] if name == "dynamic_update_slice" else node.outputs[0]
         return [i for i, n in enumerate(node.inputs[0].shape) if n != part.shape[i]]
     return None

@@ -9,7 +9,7 @@ import pytest
 from tqdm import tqdm
 
 import kfac_tags as kt
-from kfac_tags.curvature import streams
+from kfac_tags.estimation.splitting import streams
 from tests.reference import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("x64")

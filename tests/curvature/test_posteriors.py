@@ -11,8 +11,8 @@ import scipy.special
 from jax.flatten_util import ravel_pytree
 
 import kfac_tags as kt
-from kfac_tags.curvature import streams
 from kfac_tags.curvature.bayes import methods
+from kfac_tags.estimation.splitting import streams
 from tests.reference import assert_close, draw, normal
 
 pytestmark = pytest.mark.usefixtures("x64")

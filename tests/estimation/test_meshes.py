@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding, reshard
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from benchmarks import large
+from benchmarks.costs import large
 from tests.estimation.test_devices import mesh
 from tests.reference import assert_close, draw, normal
 

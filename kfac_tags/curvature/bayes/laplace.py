@@ -23,11 +23,11 @@ from kfac_tags.curvature.bayes.posterior import (
 )
 from kfac_tags.curvature.fitting import within
 from kfac_tags.curvature.operators import check_like
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import check_likelihood
 from kfac_tags.estimation.analysis.analysis import Analysis
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes import probes
+from kfac_tags.estimation.splitting.streams import Stream
 from kfac_tags.tags.families import Sigmoid, Softmax, SquaredError
 
 MOST_EXACT_PASSES = 32

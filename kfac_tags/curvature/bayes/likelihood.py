@@ -12,9 +12,9 @@ from kfac_tags._base.numerics import reciprocal
 from kfac_tags.curvature.bayes.linearised import BY_BLOCKS, Linearised
 from kfac_tags.curvature.fitting import Fitting
 from kfac_tags.curvature.observations import Noises, Observations
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options, Purpose
+from kfac_tags.estimation.splitting.streams import Stream
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,11 +19,11 @@ from kfac_tags.curvature import krylov
 from kfac_tags.curvature.bayes.covariances import Eigenpairs, FittedCurvature
 from kfac_tags.curvature.block_operators import EigenOperator, Spectrum
 from kfac_tags.curvature.fitting import Fitted, Fitting
-from kfac_tags.curvature.joining import Weighted
 from kfac_tags.curvature.observations import Observations
 from kfac_tags.estimation.passes import probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.passes.whitening import times_weight
+from kfac_tags.estimation.splitting.joining import Weighted
 from kfac_tags.kernels.mapping import map_model
 
 BY_BLOCKS = ("kfac", "ekfac")  # the methods that keep the layers apart

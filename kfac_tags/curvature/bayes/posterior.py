@@ -283,16 +283,16 @@ class Posterior:
     ) -> Any:
         if size is not None:
             check_count("micro_batch_size", size, math.inf)
-        cutting = predictive.Cutting(size or self.micro_batch_size, size is not None)
-        return self._evaluate(statistic, model, cutting, x, keys)
+        splitting = predictive.Splitting(size or self.micro_batch_size, size is not None)
+        return self._evaluate(statistic, model, splitting, x, keys)
 
     def _evaluate(
-        self, statistic: Any, model: Model, cutting: Any, x: Any, keys: Array | None = None
+        self, statistic: Any, model: Model, splitting: Any, x: Any, keys: Array | None = None
     ) -> Any:
         def make() -> Callable[..., Any]:
-            return jax.jit(functools.partial(predictive.evaluate, statistic, model, cutting))
+            return jax.jit(functools.partial(predictive.evaluate, statistic, model, splitting))
 
-        program = self._programs.get((statistic, model, cutting), make, model, (self._real, x))
+        program = self._programs.get((statistic, model, splitting), make, model, (self._real, x))
         return program(self._real, x, self._covariance(), keys)
 
     @functools.cached_property
@@ -335,7 +335,7 @@ class Posterior:
 
     def covariance(self, model: Model, x: Any) -> Array:
         """The covariance of the linearised model's outputs, shaped `model(params, x).shape * 2`."""
-        return self._evaluate(predictive.joint_covariance, model, predictive.Cutting(), x)
+        return self._evaluate(predictive.joint_covariance, model, predictive.Splitting(), x)
 
     def probabilities(
         self,

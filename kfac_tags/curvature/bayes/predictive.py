@@ -15,7 +15,7 @@ from kfac_tags.curvature.bayes.covariances import Covariance, passes_at_once
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.options import Options
 from kfac_tags.estimation.passes.forward import Forward
-from kfac_tags.estimation.splitting.splitter import Plan
+from kfac_tags.estimation.splitting.splitter import Split
 from kfac_tags.kernels.mapping import add_up, map_model
 from kfac_tags.tags.losses import squared_error
 
@@ -94,7 +94,7 @@ class SampledProbabilities:
         return _over_draws(forward, covariance, keys, lambda change: link(logits + change))
 
 
-class Cutting(NamedTuple):
+class Splitting(NamedTuple):
     """The micro-batches of a prediction."""
 
     size: int | None = None
@@ -104,7 +104,7 @@ class Cutting(NamedTuple):
 def evaluate(
     statistic: Callable[[Forward, Covariance, Any], Any],
     function: Callable[[Any, Any], Array],
-    cutting: Cutting,
+    splitting: Splitting,
     params: Any,
     x: Any,
     covariance: Covariance,
@@ -123,7 +123,7 @@ def evaluate(
         return squared_error(out, 0.0).sum(), out
 
     frozen = paths.others(covariance.layout.trained, params)
-    options = Options(has_aux=True, frozen=frozen, micro_batch_size=cutting.size)
+    options = Options(has_aux=True, frozen=frozen, micro_batch_size=splitting.size)
     analyser = Analyser(loss, options, needs_blocks=False)
 
     def run(params: Any, x: Any, covariance: Covariance, keys: Array | None) -> tuple[Any]:
@@ -134,7 +134,7 @@ def evaluate(
         def of(part: Any) -> Any:
             return statistic(Forward(analyser(params, part), params, part), covariance, keys)
 
-        axis = _axis_to_join(analyser, params, x, cutting)
+        axis = _axis_to_join(analyser, params, x, splitting)
         return (
             of(x) if axis is None else _in_parts(of, analyser.micro_batches(params, x), x, axis),
         )
@@ -143,12 +143,12 @@ def evaluate(
     return meshes.automatic(run, 0)(params, packed, covariance, keys)[0]
 
 
-def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> int | None:
+def _axis_to_join(analyser: Analyser, params: Any, x: Any, splitting: Splitting) -> int | None:
     """The axis of the outputs along which micro-batches follow each other, if there are any."""
-    if cutting.size is None:
+    if splitting.size is None:
         return None
     splitter = analyser.splitter(params, x)
-    if splitter.examples.size <= cutting.size:
+    if splitter.examples.size <= splitting.size:
         return None
     analysis = analyser(params, x)
     (at,), shape = analysis.examples.of_loss, analysis.program.result[1].shape
@@ -158,7 +158,7 @@ def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> 
         and splitter.examples.size * at.stride == at.size * at.stride == shape[at.axis]
     ):
         return at.axis
-    if cutting.is_required:
+    if splitting.is_required:
         raise ValueError(
             f"The outputs of {describe(analyser.loss)} cannot be shown to belong each to one "
             "input, so micro-batches might change them. Leave out `micro_batch_size`."
@@ -166,7 +166,7 @@ def _axis_to_join(analyser: Analyser, params: Any, x: Any, cutting: Cutting) -> 
     return None
 
 
-def _in_parts(of: Callable[[Any], Any], plan: Plan, x: Any, axis: int) -> Any:
+def _in_parts(of: Callable[[Any], Any], plan: Split, x: Any, axis: int) -> Any:
     stacks = lax.map(lambda i: of(plan.part(x, i, plan.size)), jnp.arange(plan.whole))
     whole = jax.tree.map(lambda a: lax.collapse(jnp.moveaxis(a, 0, axis), axis, axis + 2), stacks)
     if not plan.rest:

@@ -10,7 +10,7 @@ from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.passes import by_example, probes
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.passes.whitening import times_weight
-from kfac_tags.estimation.splitting.parts import own_batch
+from kfac_tags.estimation.splitting.part import own_batch
 from kfac_tags.kernels.reductions import total
 from kfac_tags.tracer.tracing import can_compile
 
@@ -43,7 +43,7 @@ class ExampleLosses:
         """For each example, the factor from its share of this batch's loss to its loss alone.
 
         For a mean over `n` examples, that is `n`. With masks it differs from example to example.
-        A graph keeps its share, so that one with more nodes counts for more, as it does in training.
+        A graph keeps its share, so one with more nodes counts for more, as it does in training.
         """
         forward = self.forward
         batch = own_batch(forward.batch)

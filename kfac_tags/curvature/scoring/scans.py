@@ -11,7 +11,7 @@ from jax import Array
 from kfac_tags._base import meshes
 from kfac_tags._base.errors import here, warn
 from kfac_tags.curvature.scoring.journal import Journal
-from kfac_tags.curvature.streams import Stream
+from kfac_tags.estimation.splitting.streams import Stream
 
 
 class Top(NamedTuple):

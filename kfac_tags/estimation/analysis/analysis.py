@@ -12,8 +12,8 @@ from kfac_tags._base import paths
 from kfac_tags.blocks.layout import Layout, make_layout
 from kfac_tags.estimation.analysis.losses import Program
 from kfac_tags.estimation.options import LossFunction, Options
-from kfac_tags.graph_matcher.batch.batch_axes import BatchAxes
 from kfac_tags.graph_matcher.batch.examples import Examples
+from kfac_tags.graph_matcher.batch.row_map import RowMap
 from kfac_tags.graph_matcher.batch.segments import find_owners
 from kfac_tags.graph_matcher.facts import Facts, is_inferred, loss_inputs
 from kfac_tags.graph_matcher.layers import matching
@@ -46,7 +46,7 @@ class Analysis:
     tags: list[Node]
     params: dict[int, Var]
     match: matching.Match
-    batch_axes: BatchAxes
+    row_map: RowMap
     layout: Layout
 
     @property
@@ -129,7 +129,7 @@ class Analysis:
     @functools.cached_property
     def by_sample(self) -> set[int]:
         """The leaves whose diagonal is the sum of the squares of the samples' gradients."""
-        axes = self.batch_axes
+        axes = self.row_map
         if axes.by_sample and self.mode == "empirical":
             # Its signs keep only examples apart.
             own = [axes.samples.of_input[loss_inputs([tag])[0]] for tag in self.tags]
@@ -212,10 +212,10 @@ class Analysis:
             reasons[leaf] = f"diagonal, because {refusal.reason}{place}"
         # A diagonal is all that a Jastrow factor or an envelope could get, and theirs is exact.
         exact = set() if self.has_objective else self.by_sample
-        exact = {i for i in exact if all(u.diagonal for u in self.batch_axes.derived.of_leaf[i])}
+        exact = {i for i in exact if all(u.diagonal for u in self.row_map.derived.of_leaf[i])}
         if self.options.sharing == "reduce":
             for use in match.uses:
-                if use not in self.batch_axes.reduced and self._sees_data(use):
+                if use not in self.row_map.reduced and self._sees_data(use):
                     why = f'sharing="expand", because the batch axis is lost ({use.node.line})'
                     reasons.update(dict.fromkeys(use.source.leaves, why))
         placed = {leaf for matrix in match.matrices for leaf in matrix.source.leaves}
@@ -255,11 +255,11 @@ def match_layers(
     derived = derive(graph, {leaf: trained[leaf] for leaf in sorted(wanted)}, match.facts)
     matching.insert_sites([*match.elementwise, *derived.uses(derived.of_leaf)])
     reduce = options.sharing == "reduce"
-    batch_axes = BatchAxes(graph, match, derived, tags, trained, lambda: program.examples, reduce)
+    row_map = RowMap(graph, match, derived, tags, trained, lambda: program.examples, reduce)
     tree = jax.tree.structure(params)
     wide = options.max_factor_size, options.wide_factors
     layout = make_layout(tree, program.names, leaves, program.trained, match, *wide)
-    return Analysis(loss, options, program, graph, tags, trained, match, batch_axes, layout)
+    return Analysis(loss, options, program, graph, tags, trained, match, row_map, layout)
 
 
 def _to_derive(match: matching.Match, mode: str, has_objective: bool, by_sample: bool) -> set[int]:

@@ -43,7 +43,7 @@ def row_weights(forward: Forward, use: Use) -> Array | None:
         relative = None
     if relative is None and not any(map(has_given_weights, forward.losses)):
         return None
-    samples, found = analysis.batch_axes.samples, []
+    samples, found = analysis.row_map.samples, []
     if (place := samples.of_use.get(use)) is None:
         return None
     for i, (loss, tag) in enumerate(zip(forward.losses, analysis.tags)):

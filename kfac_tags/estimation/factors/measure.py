@@ -83,7 +83,7 @@ class _Meter:
     def __init__(self, forward: Forward, layout: Layout) -> None:
         self.forward, analysis = forward, forward.analysis
         self.match, self.layout = analysis.match, layout
-        self.reduced, self.dtype = analysis.batch_axes.reduced, analysis.layout.dtype
+        self.reduced, self.dtype = analysis.row_map.reduced, analysis.layout.dtype
         wanted = {block.name: block.forms for block in layout.blocks}
         self.pairs = [
             _Pair(block.name, matrix, uses, *forms)
@@ -224,7 +224,7 @@ class _Meter:
         for leaf, part in self._parts(gradient, sites, lambda g: (g * g).sum(0), 2):
             squares[leaf] += part
         if leaves := sorted(self.by_sample):
-            uses = self.forward.analysis.batch_axes.derived.uses(leaves)
+            uses = self.forward.analysis.row_map.derived.uses(leaves)
             squares |= SampleGradients(self.forward, leaves, uses, sites).squares()
         return squares
 

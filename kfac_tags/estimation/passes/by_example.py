@@ -57,7 +57,7 @@ def positions(forward: Forward, values: list[Array]) -> Array:
     found, count = [], forward.analysis.examples.count
     if any(forward.analysis.owners):
         raise ValueError(
-            f"The graphs at {here()} have no common positions for their nodes. Leave out `per_token`."
+            f"The graphs at {here()} share no positions of nodes. Leave out `per_token`."
         )
     for a, at in zip(values, forward.analysis.examples.of_loss):
         if at is None:

@@ -59,7 +59,7 @@ class Forward:
         parts: float = 1,
         share: float = 1,
     ) -> None:
-        self.analysis, self._parts, derived = analysis, parts, analysis.batch_axes.derived
+        self.analysis, self._parts, derived = analysis, parts, analysis.row_map.derived
         self.batch, self._args = batch, jax.tree.leaves((params, batch))
         self.params: Leaves = {i: jnp.asarray(self._args[i]) for i in analysis.params}
         self._without_effects = without_effects

@@ -74,9 +74,7 @@ def _exact_parts(analysis: Analysis, by_example: bool) -> list[AxisParts | None]
     def parts(var: Var, number: int) -> AxisParts:
         if by_example:
             return example_parts(var.stacked_shape, analysis.examples.of_loss[number])
-        return analysis.batch_axes.independent(
-            var, analysis.tags[number].params["family"].event_ndim
-        )
+        return analysis.row_map.independent(var, analysis.tags[number].params["family"].event_ndim)
 
     trained = analysis.match.facts.trained | {use.y for use in analysis.match.elementwise}
     return [

@@ -33,13 +33,13 @@ class SampleGradients:
     ) -> None:
         analysis = forward.analysis
         self._uses, self._dtype = list(uses), analysis.layout.dtype
-        places = analysis.batch_axes.samples.of_use
+        places = analysis.row_map.samples.of_use
         self._count = max((places[use].size for use in uses), default=1)
         read = [rows.read(forward, use, sites, places[use]) for use in uses]
         self._rows = jax.tree.map(lambda a: padded(a, self._count), read)
 
         def values(own: Leaves) -> list[Array]:
-            return forward.run(analysis.batch_axes.derived.graph, forward.params | own)[0]
+            return forward.run(analysis.row_map.derived.graph, forward.params | own)[0]
 
         self._values, self._pull = jax.vjp(values, {i: forward.params[i] for i in leaves})
 

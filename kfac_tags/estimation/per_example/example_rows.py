@@ -30,7 +30,7 @@ class ExampleRows:
     def __init__(self, forward: Forward, layout: Layout) -> None:
         self._forward, self._layout, analysis = forward, layout, forward.analysis
         examples = analysis.examples
-        self.count, self._places = examples.count, analysis.batch_axes.example_rows
+        self.count, self._places = examples.count, analysis.row_map.example_rows
         known = {(b.name, b.source.shape, b.source.leaves): b for b in layout.blocks}
         self.matrices: dict[Block, Matrix] = {}
         for matrix, block in zip(analysis.match.matrices, analysis.layout.blocks):

@@ -42,7 +42,7 @@ class Sorting(NamedTuple):
 
 
 def sort_parameters(analysis: Analysis) -> Sorting:
-    match, axes = analysis.match, analysis.batch_axes
+    match, axes = analysis.match, analysis.row_map
     mixing = (m for m in match.matrices if not axes.samples.are_apart(m.uses))
     rest = {*analysis.layout.diagonals, *(leaf for m in mixing for leaf in m.source.leaves)}
     rest = closure(rest, match.matrices)
@@ -100,7 +100,7 @@ class Jacobian:
 
     def __init__(self, forward: Forward) -> None:
         self._forward, analysis = forward, forward.analysis
-        self._samples, self._dtype = analysis.batch_axes.samples, analysis.layout.dtype
+        self._samples, self._dtype = analysis.row_map.samples, analysis.layout.dtype
         self._inputs = loss_inputs(analysis.tags)
         self._parts = [
             [n for n, _ in probes.example_parts(var.stacked_shape, self._samples.of_input[var])]
@@ -159,7 +159,7 @@ class Jacobian:
         """The rows of one input, from a backward pass for each element of one sample."""
         var, (outer, count, inner) = self._inputs[number], self._parts[number]
         start, reached = sum(map(_size, self._inputs[:number])), self._samples.reached[var]
-        derived = self._forward.analysis.batch_axes.derived
+        derived = self._forward.analysis.row_map.derived
         uses = [use for use in derived.uses(sorting.derived) if use in reached]
 
         def one(index: Array) -> tuple[list[grams.Layer], list[Array]]:

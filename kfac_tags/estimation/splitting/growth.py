@@ -190,7 +190,7 @@ class Growth:
         """Whether a node that keeps the batch axis also works along it."""
         if not node.inputs or not self.axes[first := node.inputs[0]]:
             return False
-        if node.name in ("concatenate", "tile"):
+        if node.name == "concatenate":
             return False  # Each example stays whole, as when two views of a batch are joined.
         if node.name in ("split", "slice") and self._cuts_at_joints(node):
             return False
@@ -234,6 +234,6 @@ class Growth:
                 merges = node.name == "reshape" and self._outside(out) < self._outside(
                     node.inputs[0]
                 )
-                if joins or merges or node.name == "tile":
+                if joins or merges:
                     return False
         return True

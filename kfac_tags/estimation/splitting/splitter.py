@@ -15,7 +15,7 @@ from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.splitting import separability
 from kfac_tags.estimation.splitting.divisors import Divisor, find_divisor
 from kfac_tags.estimation.splitting.growth import Coupling, Growth, find_growth, number
-from kfac_tags.estimation.splitting.parts import Located, PartProgram
+from kfac_tags.estimation.splitting.part import Located, PartProgram
 from kfac_tags.estimation.splitting.separability import Separation, uses_collectives
 from kfac_tags.graph_matcher.batch.examples import Examples
 from kfac_tags.graph_matcher.batch.segments import as_graphs
@@ -28,7 +28,7 @@ _OTHER_PROGRAM = Coupling("its program changes for a part of one example")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Split:
     """One device's batch as `whole` micro-batches of `size` examples, and `rest` more examples.
 
     Attributes:
@@ -87,7 +87,7 @@ class Splitter:
         self._loss, self._options, self._params, self._batch = loss, options, params, batch
         self._program, self.examples = program, examples
         self._traces: dict[int, Traced | None] = {examples.size: program.traced} if program else {}
-        self._plans: dict[tuple[int, int | None], Plan] = {}
+        self._plans: dict[tuple[int, int | None], Split] = {}
         self._growths: dict[int, Growth | Coupling] = {}
 
     def _traced(self, size: int) -> Traced | None:
@@ -130,22 +130,22 @@ class Splitter:
         has_statistics = isinstance(found, Separation) and found.feedback
         return _OWN_STATISTICS if has_statistics and self._options.independent_parts else found
 
-    def micro_batches(self) -> Plan:
+    def micro_batches(self) -> Split:
         """The micro-batches, with the loss as it is written."""
         most = self._options.micro_batch_size
         if most is None:
-            return Plan()
+            return Split()
         if not self.examples.axes:
             raise ValueError(
-                f"The batch at {here()} has no array to cut into micro-batches. Pass the data as "
+                f"The batch at {here()} has no array to split into micro-batches. Pass the data as "
                 "`batch`, or leave out `micro_batch_size`."
             )
         size = max(min(int(most), self.examples.size), 1)
         whole, rest = divmod(max(self.examples.size, 1), size)
         keys = self._program.keys if self._program else frozenset()
-        return Plan(self.examples, size, whole, rest, keys)
+        return Split(self.examples, size, whole, rest, keys)
 
-    def plan(self, devices: int, total: int | None = None) -> Plan:
+    def plan(self, devices: int, total: int | None = None) -> Split:
         """The parts of this batch on each of `devices`, which stand for one batch of `total`.
 
         Without `total`, they stand for the batches of those devices together.
@@ -160,11 +160,11 @@ class Splitter:
         traced = self._traced(self.examples.size)
         return traced is not None and uses_collectives(traced.graph())
 
-    def _plan(self, devices: int, total: int | None) -> Plan:
+    def _plan(self, devices: int, total: int | None) -> Split:
         plan, own = self.micro_batches(), self.examples.size
         if (plan.count * devices == 1 and total is None) or not own:
             return plan
-        plan = plan if plan.size else Plan(self.examples, own)
+        plan = plan if plan.size else Split(self.examples, own)
         if self.exchanges and plan.count == 1:
             return plan
         found: dict[int, PartProgram] | Coupling
@@ -179,7 +179,7 @@ class Splitter:
             self._refuse(found, "shard the batch under `jit`, and leave out `micro_batch_size`")
         return plan
 
-    def _programs(self, plan: Plan, devices: int, total: int) -> dict[int, PartProgram] | Coupling:
+    def _programs(self, plan: Split, devices: int, total: int) -> dict[int, PartProgram] | Coupling:
         own, separation = self.examples.size, self._separation(total)
         aux: Separation | None = None
         if isinstance(separation, Coupling):

@@ -32,7 +32,7 @@ class Examples:
         is_followed: whether their axis could be followed from the batch to a loss. If not, the
             leading axis of the first loss stands in for it in `of_loss`.
         linked: in a batch of graphs, the axis of each leaf that counts graphs, nodes or edges. Its
-            indices point along those axes, so it can be joined with others, but not cut.
+            indices point along those axes, so it can be joined with others, but not split.
     """
 
     size: int = 0
@@ -57,16 +57,16 @@ class Examples:
 
     def map(self, function: Callable[[Array], Array], batch: Any) -> Any:
         """`batch` after a `function` of arrays [example, ...], on each leaf that holds examples."""
-        return self._cut(lambda a, i: jnp.moveaxis(function(jnp.moveaxis(a, i, 0)), 0, i), batch)
+        return self._split(lambda a, i: jnp.moveaxis(function(jnp.moveaxis(a, i, 0)), 0, i), batch)
 
     def take(self, batch: Any, start: Array | int, size: int) -> Any:
         """The batch of `size` examples from `start` on."""
-        return self._cut(lambda a, axis: lax.dynamic_slice_in_dim(a, start, size, axis), batch)
+        return self._split(lambda a, axis: lax.dynamic_slice_in_dim(a, start, size, axis), batch)
 
-    def _cut(self, function: Callable[[Any, int], Any], batch: Any) -> Any:
+    def _split(self, function: Callable[[Any, int], Any], batch: Any) -> Any:
         if self.linked:
             raise ValueError(
-                f"The batch at {here()} holds graphs, whose nodes and edges cannot be cut into "
+                f"The batch at {here()} holds graphs, whose nodes and edges cannot be split into "
                 "parts of one shape. Leave out `micro_batch_size` and `query_loss`, and pass "
                 "batches of fewer graphs."
             )

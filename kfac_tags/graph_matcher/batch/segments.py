@@ -40,7 +40,7 @@ def _is_segment_sum(node: Node) -> bool:
 def find_outermost_examples(
     graph: Graph, tags: Sequence[Node], batch: list[Var], excluded: Collection[int]
 ) -> Examples:
-    """The examples of `find_examples`, or the graphs that they are the nodes of, if a loss has those."""
+    """Those of `find_examples`, unless they are nodes and another loss is of their graphs."""
     found = find_examples(graph, tags, batch, excluded)
     others = {value_shape(tag)[:1] for tag, at in zip(tags, found.of_loss) if at is None}
     poolings = find_poolings(graph, batch) if others else []

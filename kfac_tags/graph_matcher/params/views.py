@@ -109,9 +109,6 @@ def _rearranged(node: Node, view: View, output: int, facts: Facts) -> View | Non
         view = view.transpose(np.argsort(axes).tolist())
         sizes = dict(zip(sorted(axes), view.inner))
         return view._with([sizes.get(i, 1) for i in range(len(shape))], shape)
-    if node.name == "tile":
-        fits = all(count == 1 or n == 1 for count, n in zip(params["reps"], view.inner))
-        return View(view.core, shape) if fits else None
     if node.name == "neg":
         return view.times(-1.0)
     if node.name == "rev":
@@ -244,7 +241,7 @@ def _is_mapped_branch(node: Node, facts: Facts) -> bool:
 
 
 _REARRANGING = RESHAPES | {
-    *("transpose", "broadcast_in_dim", "tile", "neg", "rev"),
+    *("transpose", "broadcast_in_dim", "neg", "rev"),
     *("slice", "dynamic_slice", "split", "unstack"),
 }
 # Each rule gives the views of each output, or None if the node consumes the parameter.

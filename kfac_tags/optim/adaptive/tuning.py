@@ -213,7 +213,8 @@ def minimise(
 
 
 def exponent(state: TuningState) -> Array:
-    """The `a` of a loss that falls like `step ** -a`. Its averages lag by 1/17 and 1/5 of the run."""
+    """The `a` of a loss that falls like `step ** -a`."""
+    # The two averages lag by about 1/17 and 1/5 of the steps.
     return jnp.log(ratio(state.earlier, state.recent, 1)) / 0.17
 
 

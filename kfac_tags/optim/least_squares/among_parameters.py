@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from kfac_tags._base.numerics import ratio, reciprocal
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.batches.partition import Index
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.jacobian import Jacobian, as_vector
+from kfac_tags.estimation.splitting.parts import Index
 from kfac_tags.kernels import solvers
 from kfac_tags.kernels.mapping import add_chunks
 from kfac_tags.kernels.products import einsum, matmul

@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from kfac_tags._base.errors import here
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.batches.partition import Index
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.per_example.jacobian import Jacobian
+from kfac_tags.estimation.splitting.parts import Index
 from kfac_tags.kernels import grams, solvers
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.least_squares.problem import Problem

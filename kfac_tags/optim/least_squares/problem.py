@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from kfac_tags._base.numerics import quotient, reciprocal
 from kfac_tags.blocks.layout import Leaves
-from kfac_tags.estimation.batches.partition import Index
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.passes.whitening import coloured, whitened
 from kfac_tags.estimation.per_example.jacobian import Jacobian, count_rows
+from kfac_tags.estimation.splitting.parts import Index
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 
 
 class Problem:

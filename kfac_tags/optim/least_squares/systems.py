@@ -8,8 +8,8 @@ from jax import Array
 
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.per_example.jacobian import count_rows
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.kernels import solvers
 from kfac_tags.optim.least_squares.among_parameters import AmongParameters
 from kfac_tags.optim.least_squares.among_samples import AmongSamples

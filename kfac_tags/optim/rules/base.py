@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 from jax import Array
@@ -15,32 +16,62 @@ from kfac_tags.blocks.checks import check_shapes
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.optim.controls import Groups
-from kfac_tags.optim.schedules import peaks, value_at
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, RuleState
 
 LAYERS_DECAY = 0.8  # of factors that are measured on the layers
 State = TypeVar("State", bound=RuleState)
-# The largest rate of each trained leaf, and the leaves that count as pretrained, if that is known.
-Rates = tuple[dict[int, float], frozenset[int] | None]
+
+
+class Needs(NamedTuple):
+    """What a rule needs to know of the loss, and to have measured and kept for it.
+
+    Attributes:
+        analyser: makes the analyser of a loss.
+        factors: gives the blocks and the diagonals that it keeps sums for.
+        otherwise: how reports name the step of a leaf that has neither.
+        curvature: whether it inverts the loss's curvature, so that a loss without any is a fault.
+        histories: whether its steps need `OptimizerState`'s last step, and its average gradient.
+    """
+
+    analyser: Callable[[LossFunction, Options], Analyser] = functools.partial(
+        Analyser, purpose=Purpose.TRAINING
+    )
+    factors: Callable[[Analysis], Layout] = lambda analysis: analysis.layout
+    otherwise: str = "none"
+    curvature: bool = True
+    histories: Callable[[Settings, Analysis], tuple[bool, bool]] = lambda *_: (False, False)
+
+
+class Storage(NamedTuple):
+    """How `adopt` knows a rule's stored state, and carries it over.
+
+    Attributes:
+        own_field: the one of its `fields` that no other rule's state has.
+        format: the number that it stores.
+        migrated: gives the arrays of a state of any released format, in the present one.
+        carried: gives the arrays of an old state that may go into a fresh one.
+    """
+
+    fields: tuple[str, ...]
+    own_field: str
+    format: int = statistics.FORMAT
+    migrated: Callable[[Arrays], Arrays] = lambda old: old
+    carried: Callable[[Arrays, Arrays], Arrays] = lambda old, fresh: old
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule(abc.ABC, Generic[State]):
-    """Turns gradients into directions for `scale_by_kfac`, and into steps for `Optimizer`.
+    """An `init` and an `update`, and for `scale_by_kfac` the part of that which gives a direction.
 
     After a batch on which something is not finite, a rule leaves its state as it was.
     """
 
-    own_field: ClassVar[str]  # the field that only this rule's state has
-    fields: ClassVar[tuple[str, ...]]  # all that it has
-    format: ClassVar[int] = statistics.FORMAT  # the number that it stores
-    needs_curvature: ClassVar[bool] = True  # whether a loss without any is worth a warning
-    finds_pretrained: ClassVar[bool] = False  # whether it takes `pretrained`
-    without_factors: ClassVar[str] = "none"  # how reports name the step of a leaf that has none
+    needs: ClassVar[Needs] = Needs()
+    storage: ClassVar[Storage]
 
     settings: Settings
 
@@ -54,53 +85,19 @@ class Rule(abc.ABC, Generic[State]):
         """The state before the first step."""
 
     @abc.abstractmethod
+    def update(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+        """One step of `Optimizer`, with the periodic work that is due at it."""
+
+    @abc.abstractmethod
     def precondition(
         self, state: State, batch: SplitBatch, gradient: Leaves
     ) -> tuple[Leaves, State]:
         """The direction for a given `gradient`, which keeps its sign, and the next state."""
 
-    @abc.abstractmethod
-    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
-        """One step of `Optimizer`, with the periodic work that is due at it."""
 
-    @staticmethod
-    def migrated(old: Arrays) -> Arrays:
-        """The arrays of a state of any released format, in the present one."""
-        return old
-
-    @staticmethod
-    def carried(old: Arrays, fresh: Arrays) -> Arrays:
-        """The arrays of an `old` state that `adopt` may put into a `fresh` one."""
-        return old
-
-    def analyser(self, loss: LossFunction, options: Options) -> Analyser:
-        """Analyses `loss` for what this rule needs."""
-        return Analyser(loss, options, purpose=Purpose.TRAINING)
-
-    def measured(self, analysis: Analysis) -> Layout:
-        """The blocks and the diagonals that the rule keeps sums for."""
-        return analysis.layout
-
-    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
-        """Whether its steps need an `OptimizerState`'s last step, and its average gradient."""
-        return False, False
-
-    def rates(self, analysis: Analysis, groups: Groups, params: Any) -> Rates:
-        """What `explain` reports of the learning rates."""
-        if (rate := self.settings.learning_rate) is None:
-            return {}, frozenset()
-
-        def multiplied(count: Array) -> Leaves:
-            dtype = analysis.layout.dtype
-            common = value_at(rate, count, dtype)
-            return {i: common * groups.multiplier(i, count, dtype) for i in analysis.params}
-
-        return peaks(multiplied, self.settings.total_steps), frozenset()
-
-    def check(self, state: Any, analysis: Analysis) -> None:
-        """Raises unless `state` is one of this rule for this model."""
-        wanted = jax.eval_shape(lambda: self.init(analysis, jax.random.key(0)))
-        check_shapes(state, wanted)
+def check_state(rule: Rule, state: Any, analysis: Analysis) -> None:
+    """Raises unless `state` is one of this `rule` for this model."""
+    check_shapes(state, jax.eval_shape(lambda: rule.init(analysis, jax.random.key(0))))
 
 
 def check_inverting(settings: Settings) -> None:

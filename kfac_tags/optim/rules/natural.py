@@ -19,8 +19,8 @@ from kfac_tags.blocks.factors import embedded
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import Curvature, EstimatorState
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.adaptive import step_size, tuning
 from kfac_tags.optim.adaptive.damping import choose_damping
@@ -33,7 +33,7 @@ from kfac_tags.optim.observation import (
     observe,
     observe_factors,
 )
-from kfac_tags.optim.rules.base import LAYERS_DECAY, Rule, check_inverting
+from kfac_tags.optim.rules.base import LAYERS_DECAY, Needs, Rule, Storage, check_inverting
 from kfac_tags.optim.schedules import Due, is_due, is_zero, value_at, when
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import OptimizerState, Outcome, StepContext, commit
@@ -57,11 +57,25 @@ class RefreshDue(NamedTuple):
     inverses: Due = False
 
 
+def _carried(old: Arrays, fresh: Arrays) -> Arrays:
+    factors = (keys for keys in old.keys() & fresh.keys() if "blocks" in keys[1:2])
+    old = old | {keys: embedded(old[keys], np.shape(fresh[keys])) for keys in factors}
+    if all(keys in old and np.shape(old[keys]) == np.shape(a) for keys, a in fresh.items()):
+        return old
+    # All of its sums are divided by one weight, which would not be that of a new block.
+    return {keys: a for keys, a in old.items() if keys[0] not in ("sums", "inverse")}
+
+
+def _histories(settings: Settings, analysis: Analysis) -> tuple[bool, bool]:
+    settings = settings.resolve(analysis)
+    return settings.tunes or not is_zero(settings.momentum), settings.averages
+
+
 class Natural(Rule[PreconditionerState]):
     """Multiplies the gradient by the inverse of the damped K-FAC matrix."""
 
-    own_field = "inverse"
-    fields = PreconditionerState._fields
+    needs = Needs(histories=_histories)
+    storage = Storage(PreconditionerState._fields, "inverse", carried=_carried)
     damps_scalars_exactly = False
 
     @classmethod
@@ -75,19 +89,6 @@ class Natural(Rule[PreconditionerState]):
         if settings.weight_decay is not None:
             check_number("weight_decay", settings.weight_decay, math.isfinite, "a number")
         return cls(settings.with_defaults(decay=LAYERS_DECAY).scheduled())
-
-    @staticmethod
-    def carried(old: Arrays, fresh: Arrays) -> Arrays:
-        factors = (keys for keys in old.keys() & fresh.keys() if "blocks" in keys[1:2])
-        old = old | {keys: embedded(old[keys], np.shape(fresh[keys])) for keys in factors}
-        if all(keys in old and np.shape(old[keys]) == np.shape(a) for keys, a in fresh.items()):
-            return old
-        # All of its sums are divided by one weight, which would not be that of a new block.
-        return {keys: a for keys, a in old.items() if keys[0] not in ("sums", "inverse")}
-
-    def histories(self, analysis: Analysis) -> tuple[bool, bool]:
-        settings = self.settings.resolve(analysis)
-        return settings.tunes or not is_zero(settings.momentum), settings.averages
 
     def init(self, analysis: Analysis, key: Array) -> PreconditionerState:
         sums = statistics.empty_state(analysis.layout)
@@ -117,9 +118,11 @@ class Natural(Rule[PreconditionerState]):
         layout, due = batch.analysis.layout, self.due(state)
         damping = value_at(self.settings.damping, state.steps, layout.dtype)
         observed = observe_factors(batch, self.request(state, due), Evaluation(gradient))
-        return self.update(state, observed, gradient, dict.fromkeys(layout.weights, damping), due)
+        return self.direction(
+            state, observed, gradient, dict.fromkeys(layout.weights, damping), due
+        )
 
-    def update(
+    def direction(
         self,
         state: PreconditionerState,
         observed: Observation,
@@ -143,7 +146,7 @@ class Natural(Rule[PreconditionerState]):
         direction = statistics.multiply(observed.batch.analysis.layout, inverse, gradient)
         return direction, PreconditionerState(steps, state.key, observed.sums, inverse)
 
-    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+    def update(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
         settings, penalty = self.settings.resolve(batch.analysis), self.settings.weight_decay
         has_penalty = penalty is not None and not is_zero(penalty)
         penalised = [i for i in batch.params if has_penalty and i not in groups.without_decay]
@@ -183,7 +186,7 @@ class Natural(Rule[PreconditionerState]):
         damping, of_blocks, tuned = choose_damping(context, tuned, last)
         gradient, average = step_size.average_gradient(context, tuned, average)
         placed = objective.batch.like_parameters
-        scaled, kept = self.update(state, observed, placed(gradient), of_blocks, refresh)
+        scaled, kept = self.direction(state, observed, placed(gradient), of_blocks, refresh)
         direction = {i: -context.multiplier(i) * a for i, a in placed(scaled).items()}
 
         size = dot(gradient, placed(scaled))  # `ΔᵀPΔ`

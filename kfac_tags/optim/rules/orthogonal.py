@@ -9,17 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_tags._base.errors import check_choice, here
-from kfac_tags._base.paths import Arrays
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.layout import Layout, Leaves
-from kfac_tags.estimation.analyser import Analyser
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches import subsampling
-from kfac_tags.estimation.batches.split_batch import SplitBatch
 from kfac_tags.estimation.factors.measure import measure
 from kfac_tags.estimation.factors.moments import Measurement
-from kfac_tags.estimation.options import LossFunction, Options
 from kfac_tags.estimation.passes.forward import Forward
+from kfac_tags.estimation.splitting import subsampling
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.observation import (
@@ -35,7 +32,7 @@ from kfac_tags.optim.orthogonal.pace import Pace
 from kfac_tags.optim.orthogonal.roles import roles_of
 from kfac_tags.optim.orthogonal.state import OrthogonalState, init
 from kfac_tags.optim.orthogonal.update import OrthogonalUpdate
-from kfac_tags.optim.rules.base import LAYERS_DECAY, Rates, Rule
+from kfac_tags.optim.rules.base import LAYERS_DECAY, Needs, Rule, Storage
 from kfac_tags.optim.schedules import is_due, value_at
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import Move, OptimizerState, Outcome, commit
@@ -47,12 +44,14 @@ _OF_LAYERS = ("mode", "sharing", "keep_zero_rows")  # the options that say how t
 class Orthogonal(Rule[OrthogonalState]):
     """Orthogonalises the momentum of each hidden block between the roots of its factors."""
 
-    own_field = "first_moments"
-    fields = OrthogonalState._fields
-    format = whitening.FORMAT
-    needs_curvature = False
-    finds_pretrained = True
-    without_factors = "adam"
+    needs = Needs(arguments.analyser_for, lambda a: roles_of(a).hidden, "adam", curvature=False)
+    storage = Storage(
+        OrthogonalState._fields,
+        "first_moments",
+        whitening.FORMAT,
+        migration.migrated,
+        migration.carried,
+    )
 
     mode: str  # in which the layers are measured, if their losses have targets
 
@@ -62,23 +61,6 @@ class Orthogonal(Rule[OrthogonalState]):
         decay = LAYERS_DECAY if factors == "layers" else None
         settings = arguments.completed(settings.with_defaults(factors=factors, decay=decay))
         return cls(settings, options.get("mode", "empirical"))
-
-    @staticmethod
-    def migrated(old: Arrays) -> Arrays:
-        return migration.migrated(old)
-
-    @staticmethod
-    def carried(old: Arrays, fresh: Arrays) -> Arrays:
-        return migration.carried(old, fresh)
-
-    def analyser(self, loss: LossFunction, options: Options) -> Analyser:
-        return arguments.analyser_for(loss, options)
-
-    def measured(self, analysis: Analysis) -> Layout:
-        return roles_of(analysis).hidden
-
-    def rates(self, analysis: Analysis, groups: Groups, params: Any) -> Rates:
-        return Pace(roles_of(analysis), self.settings, groups).reported(jax.tree.leaves(params))
 
     def init(self, analysis: Analysis, key: Array) -> OrthogonalState:
         dtypes = [var.dtype for var in analysis.params.values() if self.settings.takes_steps]
@@ -90,7 +72,7 @@ class Orthogonal(Rule[OrthogonalState]):
         observed = observe_factors(batch, self._request(state, batch), Evaluation(gradient))
         return self._direction(state, observed)
 
-    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+    def update(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
         batch, state, settings = batch.keeping(), old.preconditioner, self.settings
         observed = observe(Objective(batch, groups), self._request(state, batch), False)
         direction, new = self._direction(state, observed)

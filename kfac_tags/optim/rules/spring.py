@@ -1,4 +1,4 @@
-"""SPRING (Goldshlager, Abrahamsen and Lin, 2024): the exact natural gradient, in sample space.
+"""SPRING (Goldshlager, Abrahamsen and Lin, 2024): the exact natural gradient of a batch.
 
 With the whitened Jacobian `O` and the gradient `g`, the direction is
 
@@ -9,6 +9,7 @@ The paper has `r = 0`. Where the losses' derivatives `ε` cannot be read, all of
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
@@ -19,13 +20,13 @@ from jax import Array, lax
 from kfac_tags._base.errors import describe, here
 from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks import statistics
-from kfac_tags.blocks.layout import Layout, Leaves
+from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
-from kfac_tags.estimation.options import LossFunction, Options, Purpose
+from kfac_tags.estimation.options import Purpose
 from kfac_tags.estimation.per_example.jacobian import check_cost
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.kernels.reductions import dot
 from kfac_tags.optim.controls import Groups
 from kfac_tags.optim.least_squares import densities, fits, systems
@@ -37,7 +38,7 @@ from kfac_tags.optim.observation import (
     observe,
     observe_factors,
 )
-from kfac_tags.optim.rules.base import Rule, check_inverting
+from kfac_tags.optim.rules.base import Needs, Rule, Storage, check_inverting
 from kfac_tags.optim.schedules import is_zero, value_at
 from kfac_tags.optim.settings import Settings
 from kfac_tags.optim.step import Move, OptimizerState, Outcome, Stats, StepContext, commit
@@ -59,9 +60,14 @@ class SpringState(NamedTuple):
 class Spring(Rule[SpringState]):
     """Solves the batch's own least-squares problem, starting from the last direction."""
 
-    own_field = "direction"
-    fields = SpringState._fields
-    without_factors = "exact"
+    needs = Needs(
+        analyser=functools.partial(
+            Analyser, needs_blocks=False, purpose=Purpose.TRAINING, by_sample=True
+        ),
+        factors=lambda analysis: dataclasses.replace(analysis.layout, blocks=(), diagonals=()),
+        otherwise="exact",
+    )
+    storage = Storage(SpringState._fields, "direction")
 
     @classmethod
     def of(cls, settings: Settings, options: Mapping[str, Any]) -> Self:
@@ -83,17 +89,11 @@ class Spring(Rule[SpringState]):
         usual = None if settings.damping is None else MOMENTUM
         return cls(settings.with_defaults(momentum=usual).scheduled())
 
-    def analyser(self, loss: LossFunction, options: Options) -> Analyser:
-        return Analyser(loss, options, needs_blocks=False, purpose=Purpose.TRAINING, by_sample=True)
-
-    def measured(self, analysis: Analysis) -> Layout:
-        return dataclasses.replace(analysis.layout, blocks=(), diagonals=())
-
     def init(self, analysis: Analysis, key: Array) -> SpringState:
         check_cost(analysis)
         layout = analysis.layout
         zeros = {i: jnp.zeros(layout.shapes[i], layout.dtype) for i in analysis.params}
-        sums = statistics.empty_state(self.measured(analysis))
+        sums = statistics.empty_state(self.needs.factors(analysis))
         return SpringState(jnp.zeros((), jnp.int32), sums, layout.named(zeros))
 
     def precondition(
@@ -128,19 +128,19 @@ class Spring(Rule[SpringState]):
         last = layout.numbered(state.direction)
         return target, {i: momentum * last[i] + scale * rest[i].astype(layout.dtype) for i in last}
 
-    def step(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
+    def update(self, batch: SplitBatch, groups: Groups, old: OptimizerState) -> Outcome:
         given = self.settings.learning_rate, self.settings.damping, self.settings.norm_constraint
         is_free = batch.analysis.has_objective and all(a is None for a in given)
         share = systems.sketch_share(batch) if is_free else None
         whole = Objective(systems.in_bounded_memory(batch, share is not None).keeping(), groups)
         steps = old.preconditioner.steps
         if share is None:
-            return self._update(whole, old, steps, steps)
+            return self._on_batch(whole, old, steps, steps)
 
         def on_sketch(carry: tuple[Leaves, OptimizerState], number: Array) -> tuple[Any, Stats]:
             sketch = whole.batch.sketch(share, jax.random.key(number), carry[0])
             objective = Objective(sketch.keeping(with_effects=False), groups)
-            params, state, stats = self._update(objective, carry[1], steps, number)
+            params, state, stats = self._on_batch(objective, carry[1], steps, number)
             return (params, state), stats._replace(aux=None)
 
         observed = observe(whole, None, with_suboptimality=False)
@@ -151,7 +151,7 @@ class Spring(Rule[SpringState]):
         move = Move({}, params, stats.learning_rate[-1], stats.momentum[-1], [])
         return commit(observed, old, new, move, stats.damping[-1])
 
-    def _update(
+    def _on_batch(
         self, objective: Objective, old: OptimizerState, steps: Array, updates: Array
     ) -> Outcome:
         """Observe, damping, direction, step size, commit."""

@@ -1,6 +1,6 @@
 """The memory and the kernels of training steps that are compiled for H100s, and never run.
 
-It needs JAX's CUDA build and no GPU: `JAX_PLATFORMS=cpu python -m benchmarks.compiler`.
+It needs JAX's CUDA build and no GPU: `JAX_PLATFORMS=cpu python -m benchmarks.costs.compiler`.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from benchmarks.kernels import Program
+from benchmarks.costs.kernels import Program
 from kfac_tags.optim.orthogonal.defaults import CURVATURE_PERIOD
 from kfac_tags.optim.orthogonal.whitening import ROOT_PERIOD
 

@@ -18,7 +18,7 @@ import optax
 from jax import Array
 
 import kfac_tags as kt
-from benchmarks import baselines
+from benchmarks.races import baselines
 from examples import data, gpt2, models, race
 
 STEPS = 30

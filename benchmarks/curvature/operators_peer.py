@@ -1,4 +1,4 @@
-"""The side of `benchmarks.operators` that runs in curvlinops' environment."""
+"""The side of `benchmarks.curvature.operators` that runs in curvlinops' environment."""
 
 import pathlib
 import sys

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.stats
 
 import kfac_tags as kt
-from benchmarks.contestant import peak_bytes
+from benchmarks.costs.contestant import peak_bytes
 from examples import data, gpt2
 from examples.gpt2_influence import BATCH, in_batches, loss, padded
 

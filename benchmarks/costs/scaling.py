@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import kfac_tags as kt
-from benchmarks.contestant import peak_bytes, started
+from benchmarks.costs.contestant import peak_bytes, started
 from examples import models
 
 CASES: dict[str, dict[str, Any]] = {

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks import contestant, workloads
-from benchmarks.step_time import alternate
+from benchmarks.costs import contestant, workloads
+from benchmarks.costs.step_time import alternate
 from kfac_tags.kernels import convolutions, inverses, patches, reductions, stacks
 from kfac_tags.tracer.running import chains
 

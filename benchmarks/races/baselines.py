@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from benchmarks.soap import soap
+from benchmarks.races.soap import soap
 
 SWEEPS = pathlib.Path(__file__).with_name("sweeps")
 

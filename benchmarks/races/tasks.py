@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import kfac_tags as kt
-from benchmarks.baselines import Settings
+from benchmarks.races.baselines import Settings
 from examples import autoencoder, data, gpt2, models, race, transformer
 
 TRANSFORMERS: dict[str, dict[str, Any]] = {

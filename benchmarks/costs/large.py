@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_tags as kt
-from benchmarks.contestant import peak_bytes
+from benchmarks.costs.contestant import peak_bytes
 
 LAYERS, WIDTH, HIDDEN, HEADS, VOCABULARY, BATCH, LENGTH = 32, 4096, 11008, 32, 32000, 8, 2048
 ROWS = P("devices")

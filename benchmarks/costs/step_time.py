@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 import kfac_tags as kt
-from benchmarks import workloads
-from benchmarks.contestant import LAP, Contestant, started
+from benchmarks.costs import workloads
+from benchmarks.costs.contestant import LAP, Contestant, started
 from kfac_tags.optim.orthogonal.whitening import ROOT_PERIOD
 
 SQUARE = 2048

@@ -16,7 +16,7 @@ from kfac_tags.tracer.graph import Graph, Node, Var
 _ROWS, _FEATURES = 0, 2
 
 
-class BatchAxes:
+class RowMap:
     """Locates the batch axis in the layers and the losses of a matched graph.
 
     `sharing="reduce"` needs it to sum each example's rows, per-example gradients to tell the

@@ -10,7 +10,7 @@ from jax import Array
 
 from kfac_tags.blocks.layout import Layout
 from kfac_tags.estimation.analysis.analysis import Analysis
-from kfac_tags.estimation.batches.split_batch import SplitBatch
+from kfac_tags.estimation.splitting.split_batch import SplitBatch
 from kfac_tags.graph_matcher.params.experts import is_routed
 from kfac_tags.graph_matcher.params.uses import Use
 
@@ -46,8 +46,8 @@ def _needs(analysis: Analysis, layout: Layout) -> dict[Use, float]:
 
 def _rows(analysis: Analysis, use: Use) -> float:
     """The rows of each group of `use`. An expert is taken to get half of an equal share."""
-    if use in analysis.batch_axes.reduced:
-        return analysis.batch_axes.reduced[use].size
+    if use in analysis.row_map.reduced:
+        return analysis.row_map.reduced[use].size
     groups, _, outputs = use.source.shape
     rows = math.prod(use.y.stacked_shape) / (groups * outputs)
     return rows / (2 * use.y.shape[0]) if is_routed(use.node) else rows

@@ -10,10 +10,10 @@ from jax import Array
 
 from kfac_tags._base import meshes
 from kfac_tags._base.devices import Devices
-from kfac_tags.curvature.streams import Stream
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.partition import Partition, Whole
 from kfac_tags.estimation.splitting.divisors import Weight
+from kfac_tags.estimation.splitting.parts import Parts, Whole
+from kfac_tags.estimation.splitting.streams import Stream
 
 
 class Weighted(NamedTuple):
@@ -56,7 +56,7 @@ class Joining:
         self._analyser, self._with_penalty = analyser, with_penalty
 
         def of_round(params: Any, batch: Any, whole: Whole, number: int) -> Any:
-            return Partition(analyser, params, batch, whole).round(number)
+            return Parts(analyser, params, batch, whole).round(number)
 
         self._of_round = meshes.compiled(of_round, static=(3,))
 

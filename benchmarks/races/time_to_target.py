@@ -16,8 +16,8 @@ from typing import NamedTuple
 import jax
 from matplotlib.figure import Figure
 
-from benchmarks.baselines import tuned
-from benchmarks.tasks import LENGTHS, TASKS, Task
+from benchmarks.races.baselines import tuned
+from benchmarks.races.tasks import LENGTHS, TASKS, Task
 from examples import race
 
 FIRST_SHARE, RATIO, MOST_RUNS = 0.77, 1.25, 6  # our first run, and the ratio of one to the next

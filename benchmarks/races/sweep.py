@@ -14,8 +14,8 @@ from typing import Any
 
 import jax
 
-from benchmarks.baselines import BASELINES, Settings, stored_runs, sweep_file
-from benchmarks.tasks import TASKS, Task
+from benchmarks.races.baselines import BASELINES, Settings, stored_runs, sweep_file
+from benchmarks.races.tasks import TASKS, Task
 from examples import race
 
 GRID: dict[str, Sequence[Any]] = {

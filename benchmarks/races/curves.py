@@ -5,8 +5,8 @@ import pathlib
 
 from matplotlib.figure import Figure
 
-from benchmarks.baselines import tuned
-from benchmarks.tasks import TASKS
+from benchmarks.races.baselines import tuned
+from benchmarks.races.tasks import TASKS
 from examples import race
 
 TASK = "transformer"

@@ -16,11 +16,11 @@ from kfac_tags._base.numerics import reciprocal
 from kfac_tags.blocks.layout import Leaves
 from kfac_tags.blocks.statistics import EstimatorState
 from kfac_tags.estimation.analyser import Analyser
-from kfac_tags.estimation.batches.merging import merge
-from kfac_tags.estimation.batches.partition import Index, Partition, Whole
 from kfac_tags.estimation.factors.moments import Measurement
 from kfac_tags.estimation.passes.forward import Forward
 from kfac_tags.estimation.splitting.divisors import Weight
+from kfac_tags.estimation.splitting.independent_aux import merge
+from kfac_tags.estimation.splitting.parts import Index, Parts, Whole
 from kfac_tags.estimation.splitting.separability import uses_collectives
 from kfac_tags.tracer.running import effects
 from kfac_tags.tracer.running.interpreter import run
@@ -42,7 +42,7 @@ class SplitBatch:
     """One batch at one value of the parameters, split over devices and into micro-batches.
 
     Args:
-        whole, as_written: as in `Partition`. A part that has the loss as it is written weighs as
+        whole, as_written: as in `Parts`. A part that has the loss as it is written weighs as
             many as its loss values.
 
     Attributes:
@@ -58,7 +58,7 @@ class SplitBatch:
         whole: Whole | None = None,
         as_written: bool = False,
     ) -> None:
-        self._parts = parts = Partition(analyser, params, batch, whole, as_written)
+        self._parts = parts = Parts(analyser, params, batch, whole, as_written)
         self._analyser, self.devices, self._plan = analyser, parts.devices, parts.plan
         first, leaves = parts.part(0, self._plan.size), jax.tree.leaves(params)
         self.analysis = analyser(parts.params, first)

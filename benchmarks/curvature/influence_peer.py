@@ -1,4 +1,4 @@
-"""The side of `benchmarks.influence` that runs in kronfluence's environment."""
+"""The side of `benchmarks.curvature.influence` that runs in kronfluence's environment."""
 
 import pathlib
 import sys

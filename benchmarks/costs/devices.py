@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 import kfac_tags as kt
-from benchmarks import workloads
-from benchmarks.contestant import SETTINGS
-from benchmarks.large import held_bytes
+from benchmarks.costs import workloads
+from benchmarks.costs.contestant import SETTINGS
+from benchmarks.costs.large import held_bytes
 from examples import models
 from kfac_tags.graph_matcher.flops import node_flops, running_bodies
 from kfac_tags.tracer.dataflow import Flow

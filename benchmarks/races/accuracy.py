@@ -2,8 +2,8 @@
 
 import argparse
 
-from benchmarks.tasks import TASKS
-from benchmarks.time_to_target import End, baseline, ours, spread
+from benchmarks.races.tasks import TASKS
+from benchmarks.races.time_to_target import End, baseline, ours, spread
 
 _TRIAL = 40  # steps, whose time tells how many fit into AdamW's
 

@@ -19,8 +19,9 @@ from typing import Any
 import jax
 import optax
 
-from benchmarks import baselines, workloads
-from benchmarks.workloads import Workload
+from benchmarks.costs import workloads
+from benchmarks.costs.workloads import Workload
+from benchmarks.races import baselines
 
 LAP = 5  # steps, which is also the period of the inverses
 SETTINGS: dict[str, Any] = {"learning_rate": 1e-4, "momentum": 0.9, "damping": 1e-2}
@@ -144,7 +145,7 @@ class Contestant:
 
 @contextlib.contextmanager
 def started(optimizer: str, python: str = sys.executable, **workload: Any) -> Iterator[Contestant]:
-    command = [python, "-m", "benchmarks.contestant", optimizer, json.dumps(workload)]
+    command = [python, "-m", "benchmarks.costs.contestant", optimizer, json.dumps(workload)]
     shared = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # they share a GPU
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=shared) as process:

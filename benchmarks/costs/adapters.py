@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import kfac_tags as kt
-from benchmarks.contestant import peak_bytes
+from benchmarks.costs.contestant import peak_bytes
 from examples import gpt2
 
 CONTESTANTS = {"AdamW": None, "total_steps": {"total_steps": 100}, "self-tuned": {}}
@@ -54,7 +54,7 @@ def main() -> None:
         print(peak_bytes())
         return
     for words in (["AdamW"], ["total_steps"], ["total_steps", "--frozen"], ["self-tuned"]):
-        found = subprocess.check_output([sys.executable, "-m", "benchmarks.adapters", *words])
+        found = subprocess.check_output([sys.executable, "-m", "benchmarks.costs.adapters", *words])
         print(f"{' '.join(words)}: {int(found) / 2**30:.2f} GiB", flush=True)
 
 

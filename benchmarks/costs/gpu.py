@@ -27,12 +27,12 @@ def main() -> None:
             "JAX sees no GPU. Install its CUDA build, or run `make bench` on this CPU."
         )
 
-    steps = ["benchmarks.step_time", "--only", "gpt", "--laps", "2"]
+    steps = ["benchmarks.costs.step_time", "--only", "gpt", "--laps", "2"]
     parts = [
         (90, ["pytest", "-q", "-n", "4", "-m", "not slow", *EXACTNESS]),
         (130, [*steps, "--rule", "orthogonal"]),
         (140, [*steps, *(["--peer", peer] if peer else [])]),
-        (110, ["benchmarks.time_to_target", "--only", "transformer", "--seeds", "1"]),
+        (110, ["benchmarks.races.time_to_target", "--only", "transformer", "--seeds", "1"]),
     ]
     failed = 0
     for seconds, command in parts:

@@ -1,0 +1,1 @@
+"""How exact and how fast are the operators, the posteriors and influence?"""

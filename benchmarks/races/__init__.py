@@ -1,0 +1,1 @@
+"""How soon do the defaults reach the results of tuned baselines?"""
