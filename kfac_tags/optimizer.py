@@ -49,7 +49,7 @@ class Optimizer:
 
         δ = -learning_rate · P⁻¹ g + momentum · δ_last
 
-    `rule="spring"` is exact on the batch, which suits wavefunctions and small least-squares fits.
+    `rule="spring"` is exact on the batch, which suits wavefunctions and least-squares fits.
     With the samples' gradients as the rows of `O`, and the loss's gradient `Oᵀε`:
 
         φ = momentum · φ + Oᵀ (O Oᵀ + damping · I)⁻¹ (ε - momentum · O φ),    δ = -learning_rate · φ
@@ -62,9 +62,9 @@ class Optimizer:
             Any further steps are small.
         rule: "natural", "orthogonal" or "spring", in place of the one that `total_steps` implies.
         learning_rate, momentum, damping: a number, an optax schedule, or None. The natural rule
-            and SPRING tune those that are None, except on a density, and the orthogonal rule has
-            defaults. With `total_steps`, a number as `learning_rate` is the peak of the built-in
-            schedule.
+            tunes those that are None on a loss, SPRING also on a density, and the orthogonal rule
+            has defaults. With `total_steps`, a number as `learning_rate` is the peak of the
+            built-in schedule.
         curvature_period, inverse_period: steps between new factors and between new inverses.
             With None, the rule chooses them.
         norm_constraint: the largest `δᵀPδ` of a natural step, before momentum is added, or the
@@ -86,7 +86,7 @@ class Optimizer:
             of each layer's gradient. "layers" takes K-FAC's, on a few examples. The default is
             "gradient", unless `mode`, `sharing` or `keep_zero_rows` says how to measure layers.
         donate: let `step` reuse the memory of `params` and `state`, which are then lost.
-        **options: `has_aux`, `mode`, `frozen` and others; see docs/api.md.
+        **options: `has_aux`, `mode`, `frozen` and others; see docs/options.md.
 
     References:
         Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate

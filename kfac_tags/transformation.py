@@ -59,7 +59,7 @@ def orthogonal(
     It traces `function` once, and so knows which weights are hidden matrices. For each of those,
     with its momentum `X` and the inverse cube roots `L` and `R` of the running sums of `G Gᵀ` and
     `Gᵀ G` over its gradients `G`, of which the wider keeps only its diagonal, the core of the rule
-    in docs/tuning.md is:
+    in docs/mathematics.md is:
 
         Z = L msign(L X R) R,    update = -learning_rate · (size · Z / rms(Z) + weight_decay · W)
 
@@ -77,7 +77,7 @@ def orthogonal(
         momentum, damping, weight_decay, decoupled_decay, no_decay, rate_multipliers, pretrained,
             curvature_period, inverse_period, decay: as in `Optimizer`.
         **options: `has_aux`, `frozen`, `diagonal`, `strict`, `max_factor_size`, `wide_factors`
-            and `axis_name`; see docs/api.md.
+            and `axis_name`; see docs/options.md.
 
     Returns:
         An optax transformation. Its `explain(params)` reports each parameter's role and rate.

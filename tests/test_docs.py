@@ -1,5 +1,6 @@
 """The manual's code and the examples run."""
 
+import importlib.metadata
 import pathlib
 import re
 import subprocess
@@ -9,10 +10,19 @@ import types
 import jax
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.optimize
 
 import kfac_tags as kt
+from kfac_tags.optim.rules import RULES
 
 ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    """The pages write their plots."""
+    monkeypatch.chdir(tmp_path)
 
 
 def run_page(name):
@@ -89,8 +99,54 @@ def test_from_kfac_jax():
     np.testing.assert_allclose(run_page("docs/from-kfac-jax.md")["w"], 1, atol=0.01)
 
 
+@pytest.mark.slow
 def test_getting_started():
-    assert run_page("docs/getting-started.md")["stats"].loss < 1e-3
+    assert run_page("docs/getting-started.md")["errors"][-1] < 0.08
+
+
+@pytest.mark.slow
+def test_error_bars():
+    page = types.SimpleNamespace(**run_page("docs/error-bars.md"))
+    scatter = np.std(page.y - np.polyval(np.polyfit(page.x, page.y, 3), page.x))
+    assert page.posterior.noise == pytest.approx(scatter, rel=0.05)
+    assert page.variance[-1] > 10 * page.variance[30]
+
+
+@pytest.mark.slow
+def test_science():
+    page = types.SimpleNamespace(**run_page("docs/science.md"))
+
+    def misfits(logs):
+        a, b, c, d = np.exp(logs[:4])
+        slope = lambda z, _: [a - b * np.exp(z[1]), d * np.exp(z[0]) - c]
+        return (scipy.integrate.odeint(slope, logs[4:], range(21)) - np.log(page.counts)).ravel()
+
+    best = scipy.optimize.least_squares(misfits, np.log([0.6, 0.03, 0.7, 0.03, 30, 4]), diff_step=1e-4)
+    np.testing.assert_allclose(page.params["rates"], best.x[:4], atol=0.01)
+
+
+@pytest.mark.slow
+def test_pdes():
+    try:
+        assert run_page("docs/pdes.md")["errors"][-1] < 1e-6
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
+@pytest.mark.slow
+def test_force_fields():
+    page = types.SimpleNamespace(**run_page("docs/force-fields.md"))
+    before = page.posterior.predict(page.model.forces, page.chosen).variance
+    assert page.less.sum() < before.sum() / 2
+    assert (page.scores.reshape(4, 9)[:, :8] > 0).all() and not page.scores[8::9].any()
+
+
+def test_contributing(monkeypatch):
+    monkeypatch.setitem(RULES, "sign", None)
+    page = types.SimpleNamespace(**run_page("CONTRIBUTING.md"))
+    np.testing.assert_allclose(page.moved, [0.9, 0.9], rtol=1e-6)
+    np.testing.assert_allclose(page.curvature, page.expected, rtol=1e-5)
+    assert page.report.entries[0].kind == "dense"
 
 
 @pytest.mark.slow
@@ -98,6 +154,7 @@ def test_long_runs():
     names = run_page("docs/long-runs.md")
     assert (names["fault"].what, names["fault"].path) == ("input", "['w']")
     assert names["state"].preconditioner.steps == 1
+    assert names["of_parts"].gradient_norm == pytest.approx(8**0.5)
 
 
 @pytest.mark.slow
@@ -105,6 +162,8 @@ def test_curvature():
     names = run_page("docs/curvature.md")
     assert names["posterior"].noise == pytest.approx(0.1, rel=0.2)
     assert names["suspects"][0] == 7
+    block = np.kron(names["inputs"][0], names["outputs"][0])
+    np.testing.assert_allclose(block, names["x"].T @ names["x"] / 100, atol=1e-5)
     np.testing.assert_allclose(*names["widths"], rtol=1e-3)
     np.testing.assert_allclose(names["scores"], names["exact"], atol=0.3 * names["exact"].max())
 
@@ -124,9 +183,23 @@ def test_science_example_runs(command, line, tmp_path):
     assert re.search(line, printed)
 
 
-def test_api_lists_every_public_name():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in kt.__all__ if not re.search(rf"\b{name}\b", text)] == []
+def test_the_version_is_that_of_the_installed_package():
+    assert kt.__version__ == importlib.metadata.version("kfac_tags")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="jinns is installed only for Python 3.11.")
+def test_a_loss_of_jinns_is_solved():
+    command = [sys.executable, "-m", "examples.jinns_poisson", "--steps", "60"]
+    assert re.search(r"error \d\.\de-(0[6-9]|1)", subprocess.check_output(command, text=True, cwd=ROOT))
+
+
+@pytest.mark.slow
+def test_force_field_example_runs(tmp_path):
+    command = [sys.executable, "-m", "examples.force_field", "--structures", "32", "--steps", "500"]
+    printed = subprocess.check_output([*command, "--plot", tmp_path / "a.png"], text=True, cwd=ROOT)
+    assert re.search(r"held out: forces are off by 0\.[01]", printed)
+    assert re.search(r"hold [3-6] of the 6", printed)
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class Estimator:
             example's gradient.
         sharing: "expand" counts each position of an example as a row, and "reduce" pools them.
         decay: what is left of the older batches' weight after each update.
-        **options: `has_aux`, `frozen`, `axis_name` and others; see docs/api.md.
+        **options: `has_aux`, `frozen`, `axis_name` and others; see docs/options.md.
 
     References:
         Martens and Grosse, Optimizing Neural Networks with Kronecker-factored Approximate

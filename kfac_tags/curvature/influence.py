@@ -60,7 +60,18 @@ class Influence:
 
     That is `∇L_queryᵀ (G + damping · I)⁻¹ ∇L_example / N` to first order, where the training loss
     is the mean of `N` examples' `L`, and `G` is its curvature. So a helpful example scores above
-    zero. It is a pytree.
+    zero. It is a pytree, which `influence` makes.
+
+    Attributes:
+        curvature: the fitted `Operator`, `G`.
+        damping: the one in use.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> loss = lambda w, x, y: ((x @ w - y) ** 2).mean()
+        >>> batch = jnp.ones((4, 1)), jnp.array([1.0, 1.0, 5.0, 1.0])  # One label is wrong.
+        >>> print(kt.influence(loss, jnp.array([2.0]), [batch]).self_influence([batch]).argmax())
+        2
     """
 
     analyser: Analyser

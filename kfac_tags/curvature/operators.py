@@ -31,6 +31,14 @@ class Operator(abc.ABC):
     """A symmetric matrix over the parameters. It is a pytree, and acts on pytrees like them.
 
     Its methods need only its products. A complex leaf counts as its real and imaginary parts.
+    `op @ v` is the product, and `-op`, `c * op`, `a + b` and `a - b` are operators again. It is
+    zero for frozen and integer leaves. Its damping is exact, and not factored.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> op = kt.hessian(lambda w, x: (x * w**2).sum(), jnp.ones(2), [jnp.array([1.0, 2.0])])
+        >>> print(op @ jnp.ones(2), (0.5 * op).solve(jnp.ones(2)).round(3))
+        [2. 4.] [1.  0.5]
     """
 
     __array_ufunc__ = None  # NumPy then leaves `number * operator` to this class.

@@ -28,7 +28,10 @@ class RuleState(Protocol):
 
 
 class OptimizerState(NamedTuple):
-    """A pytree of arrays of fixed structure, keyed by parameter path."""
+    """The state of `Optimizer`: a pytree of arrays of fixed structure, keyed by parameter path.
+
+    Save it with orbax as it is, and restore it into the result of a fresh `Optimizer.init`.
+    """
 
     preconditioner: Any  # the rule's own state
     tuning: TuningState
@@ -37,13 +40,30 @@ class OptimizerState(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """What a step saw and did. `loss` and `aux` are those of the parameters before it."""
+    """What a step of `Optimizer` saw and did.
+
+    Attributes:
+        loss: that of the parameters before the step.
+        aux: what the loss returned beside it under `has_aux`, and else None.
+        damping: as set or tuned.
+        skipped: whether the parameters stayed, since `loss` is an outlier or is not finite.
+        learning_rate: as set or tuned, before the norm constraint.
+        momentum: as set or tuned.
+        gradient_norm: over all trained parameters.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, kfac_tags as kt
+        >>> opt, w = kt.Optimizer(lambda w, x: ((x @ w) ** 2).mean()), jnp.ones(2)
+        >>> state = opt.init(w, jnp.eye(2), key=jax.random.key(0))
+        >>> print(opt.step(w, state, jnp.full((2, 2), jnp.nan))[2].skipped)
+        True
+    """
 
     loss: Array
     aux: Any
     damping: Array
-    skipped: Array  # the parameters stay, since `loss` is an outlier or is not finite
-    learning_rate: Array  # as set or tuned, before the norm constraint
+    skipped: Array
+    learning_rate: Array
     momentum: Array
     gradient_norm: Array
 

@@ -105,6 +105,15 @@ class Report:
 
     Attributes:
         fallbacks: why a parameter got no structured block, by the `keystr` of its path.
+
+    Each of its `losses` has a `kind`, a `line` and a `source`, which is "tagged", "recognised" or
+    "gradient". The `entries` of an optimizer's report also have a `role` and a `rate`.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> report = kt.explain(lambda w, x: ((x @ w) ** 2).mean(), jnp.ones((3, 2)), jnp.eye(3))
+        >>> print(report.entries[0].kind, report.losses[0].kind, report.fallbacks)
+        dense squared error {}
     """
 
     _COLUMNS: tuple[str, ...] = ("path", "shape", "kind", "line", "block", "factors", "note")

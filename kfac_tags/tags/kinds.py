@@ -21,6 +21,17 @@ class LayerKind(abc.ABC):
     Subclass it as a frozen dataclass and pass an instance to `register_layer`. The leading
     `*rows` axes of `inputs` and `outputs` must hold the same rows in the same order.
     `outputs` and `weight` may only rearrange their argument, which may be a NumPy array.
+
+    Examples:
+        >>> import dataclasses, jax.numpy as jnp, kfac_tags as kt
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class OfSquares(kt.LayerKind):
+        ...     inputs = staticmethod(lambda x: x[..., None, :] ** 2)
+        ...     outputs = staticmethod(lambda y: y[..., None, :])
+        ...     weight = staticmethod(lambda w: w[None])
+        >>> loss = lambda w, x: (kt.register_layer(OfSquares(), x**2 @ w, x, w) ** 2).mean()
+        >>> print(kt.kfac(loss, jnp.ones((1, 1)), [jnp.full((1, 1), 2.0)]).trace())
+        32.0
     """
 
     @property

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jax.extend.core import Primitive
 import kfac_tags as kt
+from kfac_tags.tracer.definitions import DEFINITIONS
 from tests.reference import assert_close, draw, exact, indices, keep_blocks, normal, true_curvature
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -201,3 +203,19 @@ def test_an_index_beyond_int32_is_clamped_as_the_model_clamps_it():
     loss = lambda w, i: kt.squared_error(lax.dynamic_slice_in_dim(w, i, 1), 0.0).sum()
     found = kt.kfac(loss, normal(3, 1), [np.uint32(2**32 - 1)], mode="exact").diagonal()
     np.testing.assert_allclose(found.ravel(), [0, 0, 2], atol=1e-6)
+
+
+def test_a_registered_primitive_has_the_blocks_of_its_definition(monkeypatch):
+    fused = Primitive("fused_layer")
+    fused.def_abstract_eval(lambda x, w, b, *, gain: x.update(shape=(x.shape[0], w.shape[1])))
+    monkeypatch.setitem(DEFINITIONS, fused.name, None)
+    plain = lambda x, w, b, *, gain: jnp.tanh(gain * (x @ w + b))
+    model = lambda layer: lambda p, x: layer(x, p["w"], p["b"], gain=0.5)
+    params, x = draw(w=(3, 2), b=(2,)), normal(1, 3)
+
+    kt.register_primitive(fused, plain)
+    found = exact(model(fused.bind), params, x, strict=True)
+    assert_close(found, true_curvature(model(plain), params, x), 1e-5)
+    kt.register_primitive(fused, lambda x, w, b, *, gain: x)
+    with pytest.raises(TypeError, match=r"fused_layer.*\[1, 2\].*definition gives.*\[1, 3\]"):
+        exact(model(fused.bind), params, x)

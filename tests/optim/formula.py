@@ -1,4 +1,4 @@
-"""The orthogonal rule of docs/tuning.md for one small network, from decompositions.
+"""The orthogonal rule of docs/mathematics.md for one small network, from decompositions.
 
 It is an optax transformation that knows the network's matrices by their names, and shares no code
 with the library. It takes any part of the parameters.

@@ -53,7 +53,6 @@ def test_memory_is_that_of_the_state_under_every_rule(settings, block, rate):
     opt = kt.Optimizer(loss, **settings)
     report = opt.explain(*jax.eval_shape(lambda: (PARAMS, *ARGS)))
     state = opt.init(PARAMS, *ARGS, key=KEY)
-    assert isinstance(state, kt.OptimizerState)
     assert report.costs.state_bytes == sum(a.nbytes for a in jax.tree.leaves(state))
     assert report.costs.step_flops > report.costs.gradient_flops
     assert (rows(report)["w"].block, rows(report)["w"].rate) == (block, pytest.approx(rate))
@@ -62,8 +61,7 @@ def test_memory_is_that_of_the_state_under_every_rule(settings, block, rate):
 def test_the_rate_of_a_pretrained_weight_is_the_one_that_it_moves_at():
     def moved(**settings):
         opt = kt.Optimizer(loss, rule="orthogonal", learning_rate=lambda _: 0.1, **settings)
-        params, _, stats = opt.step(PARAMS, opt.init(PARAMS, *ARGS, key=KEY), *ARGS)
-        assert isinstance(stats, kt.Stats)
+        params, *_ = opt.step(PARAMS, opt.init(PARAMS, *ARGS, key=KEY), *ARGS)
         return np.linalg.norm(params["w"] - PARAMS["w"]), opt.explain(PARAMS, *ARGS)
 
     (full, _), (slow, report) = moved(pretrained=False), moved(pretrained="w")

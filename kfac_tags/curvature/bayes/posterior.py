@@ -45,10 +45,23 @@ def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
 class Posterior:
     """A normal distribution over the parameters, around the trained ones. It is a pytree.
 
+    `laplace` makes it. With the Gauss-Newton matrix `G` of all observations, it is
+
+        N(mean, (G + prior_precision · I)⁻¹).
+
     Attributes:
         mean: the trained parameters.
         method: how its curvature is kept: "dense", "low_rank", "kfac" or "ekfac".
         rank: the number of eigenpairs under "low_rank", and else None.
+
+    Examples:
+        >>> import jax.numpy as jnp, kfac_tags as kt
+        >>> model, x = lambda w, x: x @ w, jnp.ones((1, 1))
+        >>> posterior = kt.laplace(lambda w, x: (model(w, x) ** 2).sum(), jnp.zeros(1), [x])
+        >>> for known in (posterior, posterior.update([x, x])):
+        ...     print(known.predict(model, x).variance.round(3))
+        [0.5]
+        [0.25]
     """
 
     mean: Any

@@ -3,8 +3,8 @@
 Step size and momentum minimise a quadratic approximation of the loss, and the damping follows
 Levenberg-Marquardt (Martens and Grosse, 2015, sections 6.5 and 7). On a noisy batch that fits the
 batch and not the data. So the optimizer measures how well each step's approximation predicts the
-next batch. As far as it does not, the gradient is averaged and the step is bounded. docs/tuning.md
-gives the reason for each rule.
+next batch. As far as it does not, the gradient is averaged and the step is bounded. The constants
+were chosen on the MNIST autoencoder, and on small convnets and transformers.
 """
 
 from typing import Any, NamedTuple
@@ -17,10 +17,12 @@ from kfac_tags._base.numerics import ratio
 LONGEST_AVERAGE = 50  # steps that the gradient is averaged over, on noisy batches
 LOOKAHEAD = 0.1  # of the batch's own gradient, added to that average as in Nesterov's method
 MOST_MOMENTUM = 0.9  # on noisy batches
+# Longer early steps inflate a transformer's weights, and it does not recover.
 RADIUS = 0.03  # the longest step, as a part of the parameters' norm
 MOST_SHARE = 0.1  # the largest `δᵀGδ`, as a part of the loss that is left
 SHARE_PER_PROGRESS = 8.0  # that part, against the part by which the loss falls in a step
 LEAST_EXPONENT = 0.02  # the loss is taken to fall at least like step ** -LEAST_EXPONENT
+# Wide factors from few rows understate the curvature in their weak directions.
 LEAST_DAMPING = (1e-3, 0.3)  # the range of its floor on noisy batches, in mean eigenvalues
 MOST_DAMPING = 1e4
 PERIOD = 5  # steps between changes of the damping, and between measurements on noisy batches

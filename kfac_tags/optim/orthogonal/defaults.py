@@ -1,7 +1,6 @@
 """The orthogonal rule's settings, as functions of the length of the run.
 
 The length is None if it is not known. It is an array inside `optax.inject_hyperparams`.
-docs/tuning.md gives the reasons for the constants.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from jax import Array
 
 from kfac_tags.optim.schedules import Length, Setting, built_in_schedule
 
-DAMPING = 0.02
+DAMPING = 0.02  # It matters little.
 CURVATURE_PERIOD = 4
 # Most settings have one value up to this many steps, and then follow a power of the length.
 _SHORT_RUN, _OPEN_RUN = 200, 1000  # the second stands in for a length that is not known
@@ -20,8 +19,11 @@ _OPEN_WARM_UP = 10  # steps, in a run of unknown length
 _SLOW_SPANS, _LEAST_SLOW_SPAN, _MOST_SLOW_SPAN = 35, 20, 500
 _SLOW_SHARE, _SLOW_RAMP = 0.6, 10  # its largest share, and the spans until it has that
 # The largest step of a pretrained parameter over its own size, as a part of the default rate.
+# Longer steps make a language model forget, and Adam's on tables and scales do the most damage.
 FINE_TUNING_HIDDEN, FINE_TUNING_OTHERS = 0.02, 0.02
-FINE_TUNING_NORMALISED = 0.4  # before batch norm, if a fresh head shows that the task is new
+# A fresh head shows that the task is new, and batch norm keeps a long step from shifting the layers
+# after it.
+FINE_TUNING_NORMALISED = 0.4
 
 
 class Momenta(NamedTuple):
@@ -41,7 +43,7 @@ def _shrinkage(steps: Any, power: float) -> Any:
 
 
 def peak_rate(total_steps: Length) -> Any:
-    """The largest learning rate of the run."""
+    """The largest learning rate of the run. The best one falls with the length."""
     return 0.05 if total_steps is None else 0.1 * _shrinkage(total_steps, 0.3)
 
 

@@ -27,7 +27,7 @@ def muon_dimension_numbers(
     Args:
         function: the loss or only the model, as `function(params, *args)`.
         params, *args: its arguments, which only give shapes and may be `jax.ShapeDtypeStruct`s.
-        **options: `has_aux`, `frozen`, `diagonal`, `strict` and `axis_name`; see docs/api.md.
+        **options: `has_aux`, `frozen`, `diagonal`, `strict` and `axis_name`; see docs/options.md.
 
     Examples:
         >>> import jax.numpy as jnp, kfac_tags as kt

@@ -94,6 +94,7 @@ def _assign_roles(analysis: Analysis) -> Roles:
     """Every block is hidden, but for embeddings and output layers.
 
     Their rows or columns are seen at very different rates, which orthogonalising would even out.
+    A bias takes Adam's step too, since it would give its matrix a width that devices cannot divide.
     """
     opened = opaque.with_calls_opened(analysis)
     match, layout, by_shape = opened.match, opened.layout, opaque.blocks_by_shape(opened)

@@ -8,7 +8,7 @@ It is a chain of parts, each with a module and with fields of the state of its o
     whitening        sums the factors of the hidden matrices, and takes their roots
     orthogonalising  takes the sign of each momentum between those roots
 
-`pace` then turns the directions into steps. docs/tuning.md gives the reasons for the constants.
+`pace` then turns the directions into steps. docs/mathematics.md gives the whole formula.
 """
 
 import dataclasses

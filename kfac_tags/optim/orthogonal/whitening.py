@@ -22,7 +22,7 @@ from kfac_tags.kernels.stacks import map_stacked
 from kfac_tags.optim.schedules import Due, Setting, is_due, value_at
 
 FORMAT = 4  # of the orthogonal rule's state; `migration.py` reads the earlier ones
-ROOT_PERIOD = 32
+ROOT_PERIOD = 32  # Fresher roots gain less than they cost.
 Pairs = dict[str, tuple[Array, Array]]  # for the inputs and the outputs of each block
 
 
