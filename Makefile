@@ -28,6 +28,7 @@ docs: $(VENV)/.docs
 # JAX's CUDA build; see docs/benchmarks.md.
 bench: $(VENV)/.test
 	for table in losses lengths seconds; do $(BIN)/python -m benchmarks.suite $$table --aside; done
+	$(BIN)/python -m benchmarks.suite.race
 	$(BIN)/python -m benchmarks.costs.overheads
 	$(BIN)/python -m benchmarks.costs.step_time $(if $(KFAC_JAX),--peer $(KFAC_JAX))
 	$(BIN)/python -m benchmarks.races.time_to_target

@@ -121,7 +121,9 @@ def test_science():
         slope = lambda z, _: [a - b * np.exp(z[1]), d * np.exp(z[0]) - c]
         return (scipy.integrate.odeint(slope, logs[4:], range(21)) - np.log(page.counts)).ravel()
 
-    best = scipy.optimize.least_squares(misfits, np.log([0.6, 0.03, 0.7, 0.03, 30, 4]), diff_step=1e-4)
+    best = scipy.optimize.least_squares(
+        misfits, np.log([0.6, 0.03, 0.7, 0.03, 30, 4]), diff_step=1e-4
+    )
     np.testing.assert_allclose(page.params["rates"], best.x[:4], atol=0.01)
 
 
@@ -191,7 +193,9 @@ def test_the_version_is_that_of_the_installed_package():
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="jinns is installed only for Python 3.11.")
 def test_a_loss_of_jinns_is_solved():
     command = [sys.executable, "-m", "examples.jinns_poisson", "--steps", "60"]
-    assert re.search(r"error \d\.\de-(0[6-9]|1)", subprocess.check_output(command, text=True, cwd=ROOT))
+    assert re.search(
+        r"error \d\.\de-(0[6-9]|1)", subprocess.check_output(command, text=True, cwd=ROOT)
+    )
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ Rates are a factor of 2 apart, and the search ends when the best has a worse one
 import argparse
 import json
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,15 +24,22 @@ def stored() -> dict[str, Any]:
     return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
 
-def swept(name: str, job: Job) -> dict[str, Any]:
-    run = runner(name, job, job.steps)
-    losses = {FIRST_RATE: run(SEEDS[0], FIRST_RATE)}
+def walked(run: Callable[[float], float], first: float) -> dict[float, float]:
+    """The loss at each rate, from the `first` on, until the best has a worse one on both sides."""
+    losses = {first: run(first)}
     while True:
         best = min(losses, key=lambda rate: (losses[rate], rate))
         if (rate := next((r for r in (2 * best, best / 2) if r not in losses), None)) is None:
-            seeds = [losses[best], *(run(seed, best) for seed in SEEDS[1:])]
-            return {"rates": dict(sorted(losses.items())), "best": best, "seeds": seeds}
-        losses[rate] = run(SEEDS[0], rate)
+            return dict(sorted(losses.items()))
+        losses[rate] = run(rate)
+
+
+def swept(name: str, job: Job) -> dict[str, Any]:
+    run = runner(name, job, job.steps)
+    losses = walked(lambda rate: run(SEEDS[0], rate), FIRST_RATE)
+    best = min(losses, key=losses.__getitem__)
+    seeds = [losses[best], *(run(seed, best) for seed in SEEDS[1:])]
+    return {"rates": losses, "best": best, "seeds": seeds}
 
 
 def main() -> None:

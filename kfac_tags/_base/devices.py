@@ -93,6 +93,12 @@ class Devices:
         """The `rows` of all devices of the named axes, in their order."""
         return lax.all_gather(self.local(rows), self.axes, tiled=True)
 
+    def joined(self, rows: Array) -> Array:
+        """Like `gather`, but the result is known to be the same on all devices."""
+        rows = self.local(rows)
+        kind = "invarying" if varying(jax.typeof(rows)) else "varying"
+        return lax.all_gather(rows, self.axes, tiled=True, to=kind)
+
     def replicate(self, tree: Any) -> Any:
         return tree if self.mesh is None else meshes.replicate(self.mesh, tree)
 
@@ -111,12 +117,8 @@ class Devices:
         if self.mesh is not None:
             return meshes.on_each(self.mesh, function, PartitionSpec(self.mesh.axis_names), stacks)
 
-        def joined(mine: Array) -> Array:
-            kind = "invarying" if varying(jax.typeof(mine)) else "varying"
-            return lax.all_gather(mine, self.axes, tiled=True, to=kind)
-
         parts = (a.reshape(self.count, -1, *a.shape[1:])[self.index] for a in stacks)
-        return jax.tree.map(joined, function(*parts))
+        return jax.tree.map(self.joined, function(*parts))
 
     def deal(self, function: Callable[..., Any], jobs: Sequence[Sequence[Array]]) -> list[Any]:
         """`function(*stacks)` for each of `jobs`, whose stacks are too short to be divided.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-
 from jax.extend.core import Primitive
+
 import kfac_tags as kt
 from kfac_tags.tracer.definitions import DEFINITIONS
 from tests.reference import assert_close, draw, exact, indices, keep_blocks, normal, true_curvature

@@ -130,3 +130,43 @@ def test_a_density_finds_its_ground_state_also_from_close_by(start):
 
 def test_the_units_of_the_energy_change_no_step():
     assert_close(ground_state(1e4, 1.0, 10), ground_state(1.0, 1.0, 10), 1e-7)
+
+
+def _fit(p, batch):
+    return ((network(p, batch[0]) - jnp.sin(batch[1])) ** 2).mean()
+
+
+def _density(p, batch):
+    return (batch[1] * kt.log_density(network(p, batch[0]), centre=True)).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.eight_devices
+@pytest.mark.parametrize("how", ["jit", "shard_map"])
+@pytest.mark.parametrize(("loss", "rows"), [(_fit, 8), (_fit, 24), (_density, 8), (_density, 24)])
+def test_devices_tune_as_one_device_does(loss, rows, how):
+    params, batch = draw(w=(2, 3), b=(3,), v=(3,)), (normal(rows, 2), normal(rows, seed=2))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "d")
+    opt = kt.Optimizer(loss, rule="spring", axis_name="d" if how == "shard_map" else None)
+    step, moved, state = opt.step, params, opt.init(params, batch, key=KEY)
+    if how == "shard_map":
+        specs = {"in_specs": (jax.P(), jax.P(), jax.P("d")), "out_specs": jax.P()}
+        step = jax.jit(jax.shard_map(step, mesh=mesh, **specs))
+    for _ in range(3):
+        moved, state, _ = step(
+            moved, state, jax.device_put(batch, jax.NamedSharding(mesh, jax.P("d")))
+        )
+    assert_close(moved, fitted(loss, params, [batch] * 3)[0], 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "bad"), [(100, 1e6), (100, 30.0), (100, np.nan), (0, 1e6), (10, 1e6)]
+)
+def test_one_bad_batch_does_not_spoil_a_noisy_run(step, bad):
+    x = np.asarray(normal(300, 16, 2))
+    y = x[..., 0] + 0.1 * np.asarray(normal(300, 16, seed=2))
+    y[step, 0] = bad
+    loss = lambda p, batch: ((network(p, batch[0]) - batch[1]) ** 2).mean()
+    found, _ = fitted(loss, draw(w=(2, 6), b=(6,), v=(6,)), zip(x, y))
+    assert loss(found, (x[0], x[0, :, 0])) < 3e-3

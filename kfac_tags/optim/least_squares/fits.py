@@ -30,6 +30,7 @@ _MOST_DAMPING = 1e6  # in units of the largest curvature so far
 _BOLD_STEPS, _FAST_EXPONENT = 50, 4.0  # a loss falls fast if it goes like the step to minus this
 _FIRST_RADIUS = 0.3  # the first damping keeps a step below this part of the parameters' norm
 _RADIUS = 0.06  # on noisy batches, the damping keeps a direction below this part of the parameters
+_MOST_RISE = 10.0  # a batch counts as if its loss were at most so many usual ones
 _BUDGET = 0.3  # of the natural rule's, whose steps are less alike from batch to batch
 
 
@@ -42,18 +43,32 @@ class _Trial(NamedTuple):
     correction: Leaves
 
 
+def screen(context: StepContext, tuned: TuningState) -> tuple[Array, TuningState]:
+    """Whether the batch is an outlier, and the state that notes it in `untagged` if it is skipped.
+
+    The next batch that is as high shows that the data has changed, and gets in.
+    """
+    left = context.observed.evaluation.suboptimality
+    assert left is not None
+    limit = jnp.maximum(tuning.outlier_limit(tuned), _MOST_RISE * tuned.untagged)
+    is_outlier = jnp.isfinite(left) & (left > limit)
+    return is_outlier, tuned._replace(untagged=jnp.where(is_outlier, left, 0))
+
+
 def observe(context: StepContext, tuned: TuningState) -> TuningState:
     """Compares the batch's loss with the one that the last step ended at, on its own batch."""
     _, loss, left = context.observed.evaluation
     assert loss is not None and left is not None
-    is_first = tuned.recent == 0
+    is_first = (tuned.recent == 0) | (left > tuning.outlier_limit(tuned))
+    is_first |= tuning.began_with_outlier(tuned, context.updates, left)
     tuned = tuned._replace(
         noise=jnp.where(is_first, 0, tuned.noise),
+        bend=jnp.where(is_first, 0, tuned.bend),
         recent=jnp.where(is_first, left, tuned.recent),
         earlier=jnp.where(is_first, left, tuned.earlier),
     )
-    observed = tuning.observe(tuned, context.updates, loss.astype(left.dtype), left)
-    return observed._replace(damping=tuned.damping)
+    clipped = jnp.minimum(left, _MOST_RISE * jnp.maximum(tuned.recent, tuned.earlier))
+    return tuning.observe(tuned, context.updates, loss.astype(left.dtype), clipped)
 
 
 def _caution(context: StepContext, tuned: TuningState) -> Array:
@@ -87,6 +102,7 @@ def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
     bounding = tuned.recent / (_RADIUS * norm) ** 2
     # A batch's own curvature biases its step, by less as the damping and the momentum grow.
     least = _caution(context, tuned) * jnp.minimum(bounding, along * (1 + context.updates / 10))
+    least *= jnp.maximum(ratio(left, _MOST_RISE * tuned.recent), 1)
     least = jnp.maximum(least, jnp.finfo(unit.dtype).eps ** 1.25 * unit)
     most = _MOST_DAMPING * jnp.maximum(unit, first)
     return tuned._replace(damping=jnp.clip(damping, least, most), stiffness=unit)

@@ -41,7 +41,7 @@ class Problem:
 
     def of_all(self, rows: Array) -> Array:
         """This device's `rows`, joined with those of the others."""
-        return self.devices.gather(rows) if self.devices.axes else rows
+        return self.devices.joined(rows) if self.devices.axes else rows
 
     def share(self, forward: Forward) -> Array:
         """What one part weighs in the batch."""

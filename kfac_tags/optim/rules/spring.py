@@ -159,8 +159,11 @@ class Spring(Rule[SpringState]):
         batch, is_fit = objective.batch, objective.batch.analysis.has_objective
         observed = observe(objective, None, with_suboptimality=settings.tunes and is_fit)
         context = StepContext(objective, observed, settings, steps, updates)
+        is_outlier: Array | bool = False
         if settings.tunes and is_fit:
-            tuned = fits.observe(context, tuned)
+            is_outlier, tuned = fits.screen(context, tuned)
+            observed = observed._replace(healthy=observed.healthy & ~is_outlier)
+            old, tuned = old._replace(tuning=tuned), fits.observe(context, tuned)
         if (damping := context.value("damping")) is None and is_fit:
             tuned = fits.bound_damping(context, tuned)
             damping = jnp.where(tuned.damping > 0, tuned.damping, 1)
@@ -185,7 +188,7 @@ class Spring(Rule[SpringState]):
             both = solved, problem.layout.numbered(state.direction)
             move, tuned = densities.move(context, tuned, problem, both, momentum)
         new = old._replace(preconditioner=_advanced(state, observed, solved), tuning=tuned)
-        return commit(observed, old, new, context.decayed(move), damping)
+        return commit(observed, old, new, context.decayed(move), damping, is_outlier)
 
     def _check_damped(self, analysis: Analysis) -> None:
         if is_zero(self.settings.damping):
