@@ -98,7 +98,7 @@ def fit(model, first):
     return change(before, model.get_weights())
 
 
-def netket_driver():
+def netket_driver(**settings):
     import netket as nk
 
     from kfac_tags.integrations.netket import VMC
@@ -106,7 +106,9 @@ def netket_driver():
     hilbert = nk.hilbert.Spin(0.5, 4)
     sampler, model = nk.sampler.ExactSampler(hilbert), nk.models.RBM()
     state = nk.vqs.MCState(sampler, model, n_samples=32, seed=0, sampler_seed=0)
-    return VMC(nk.operator.Ising(hilbert, nk.graph.Chain(4), h=1.0), variational_state=state)
+    return VMC(
+        nk.operator.Ising(hilbert, nk.graph.Chain(4), h=1.0), variational_state=state, **settings
+    )
 
 
 def drive(driver):

@@ -164,7 +164,7 @@ def test_a_restored_posterior_is_whole_and_is_tuned_only_with_its_batches(tmp_pa
     for tune in (kt.Posterior.tune, jax.jit(kt.Posterior.tune)):
         with pytest.raises(ValueError, match=r"test_posteriors.py.*batches=\.\.\."):
             tune(restored)
-    with pytest.raises(ValueError, match="Pass the batches that `laplace` was given"):
+    with pytest.raises(ValueError, match="Pass the batches that it has seen"):
         restored.tune(batches=[(X[:2], Y[:2])])
 
 

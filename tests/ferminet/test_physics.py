@@ -120,7 +120,7 @@ def test_program_finds_the_energy_of_hydrogen(tmp_path):
     energy, error = map(
         float, re.fullmatch(r"energy (\S+) \+- (\S+) Ha", printed.splitlines()[-1]).groups()
     )
-    assert energy == pytest.approx(-0.5, abs=2e-3)
-    assert 0 < error < 1e-3
+    assert energy == pytest.approx(-0.5, abs=1e-4)
+    assert error < 1e-4
     assert len((tmp_path / "H-spring.csv").read_text().splitlines()) == 201
     assert (tmp_path / "H-spring.png").read_bytes().startswith(b"\x89PNG")

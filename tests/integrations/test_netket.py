@@ -61,13 +61,24 @@ def test_the_manuals_recipe_finds_the_ground_state_by_stochastic_reconfiguration
 RESUME = """
 import json, pathlib, numpy as np
 from flax import serialization
+from kfac_tags.integrations.netket import _energy_scale
 from tests.released_clients import STEPS, drive, netket_driver
 
 folder = pathlib.Path("tests/fixtures/format_3")
-driver = serialization.from_bytes(netket_driver(), (folder / "driver.mpack").read_bytes())
+stored, tuned = (folder / "driver.mpack").read_bytes(), netket_driver()
+# These were the defaults when it was stored.
+peak = 0.25 / _energy_scale(tuned.hamiltonian)
+settings = {"momentum": 0.8, "damping": 2e-4, "norm_constraint": 0.05}
+driver = netket_driver(learning_rate=lambda step: peak / (1 + step / 150), **settings)
+driver = serialization.from_bytes(driver, stored)
 assert driver.step_count == STEPS
 expected = json.loads((folder / "netket.json").read_text())["netket"]
 np.testing.assert_allclose(drive(driver), expected, atol=1e-6)
+
+tuned = serialization.from_bytes(tuned, stored)
+tuned.run(100, show_progress=False)
+psi, matrix = tuned.state.to_array(), tuned.hamiltonian.to_dense()
+np.testing.assert_allclose(psi @ matrix @ psi, np.linalg.eigvalsh(matrix)[0], rtol=1e-3)
 """
 
 

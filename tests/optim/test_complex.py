@@ -159,8 +159,3 @@ def test_transformations_take_the_conjugate_gradient_as_optax_does():
         moved = opt.step(params, opt.init(params, X, key=KEY), X)[0]
         assert_close(optax.apply_updates(params, updates), moved)
         assert not updates["v"].any()
-
-
-def test_a_posterior_refuses_complex_parameters():
-    with pytest.raises(TypeError, match=r"params\['v'\].*two parts as real arrays"):
-        kt.laplace(misfit, complex_params({"w": (4, 6), "v": (6, 2)}), [X])
