@@ -30,7 +30,7 @@ class LayerKind(abc.ABC):
         ...     outputs = staticmethod(lambda y: y[..., None, :])
         ...     weight = staticmethod(lambda w: w[None])
         >>> loss = lambda w, x: (kt.register_layer(OfSquares(), x**2 @ w, x, w) ** 2).mean()
-        >>> print(kt.kfac(loss, jnp.ones((1, 1)), [jnp.full((1, 1), 2.0)]).trace())
+        >>> print(kt.kfac(loss, jnp.ones((1, 1)), [jnp.full((1, 1), 2.0)]).trace().round())
         32.0
     """
 

@@ -56,6 +56,11 @@ class Linearised:
         self.total, self._scale = undone * first.tally.totals.sum(), undone * reciprocal(self.count)
         self._unravel = meshes.compiled(self.layout.unravel)
 
+    @property
+    def rank(self) -> int:
+        """The most eigenvalues of the curvature that are not zero."""
+        return min(max(round(float(self.count)), 1) * self._fitting.outputs, self.layout.size)
+
     def _at(self, shift: Array | None) -> Observations:
         return self._observations._replace(shift=None if shift is None else self._unravel(shift))
 
@@ -90,8 +95,7 @@ class Linearised:
                 k: shares[0] * a + shares[1] * self._scale * new[k] for k, a in values.items()
             }
             return EigenOperator(old.layout, old.format, Spectrum(bases, values))
-        rank = min(max(round(float(self.count)), 1) * self._fitting.outputs, layout.size)
-        both = old, self._eigenpairs(rank, None)
+        both = old, self._eigenpairs(self.rank, None)
         roots = [per_group(a.vectors, jnp.sqrt(w * a.values)) for a, w in zip(both, shares)]
         _, singular, vectors = jnp.linalg.svd(jnp.concatenate(roots), full_matrices=False)
         return Eigenpairs(old.layout, old.format, singular**2, vectors)

@@ -23,6 +23,7 @@ from kfac_tags.curvature.bayes.covariances import (
     quadratic_form,
 )
 from kfac_tags.curvature.bayes.likelihood import Likelihood
+from kfac_tags.curvature.bayes.methods import check_method
 from kfac_tags.curvature.bayes.predictive import Centred, Predictive
 from kfac_tags.curvature.operators import check_like
 from kfac_tags.kernels.products import widened
@@ -228,6 +229,8 @@ class Posterior:
         """
         assert self.source is not None
         model = self.source.on("update", self._real, batches, self.noises)
+        if self.rank is not None:
+            check_method(self.method, model.rank, None, model.layout)
         curvature = model.added_to(self.curvature, self.count)
         return dataclasses.replace(
             self,

@@ -148,7 +148,8 @@ class Spring(Rule[SpringState]):
         (params, new), stats = lax.scan(on_sketch, (batch.params, old), numbers)
         direction = batch.analysis.layout.numbered(new.preconditioner.direction)
         new = new._replace(preconditioner=_advanced(old.preconditioner, observed, direction))
-        move = Move({}, params, stats.learning_rate[-1], stats.momentum[-1], [])
+        has_moved = jnp.where(stats.skipped.all(), jnp.nan, 0)
+        move = Move({}, params, stats.learning_rate[-1], stats.momentum[-1], [has_moved])
         return commit(observed, old, new, move, stats.damping[-1])
 
     def _on_batch(
