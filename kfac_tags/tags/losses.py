@@ -286,7 +286,7 @@ def log_density(
         log_p: one value for each sample. For a complex one, such as `2 log ψ`, the curvature is the
             real part of the quantum geometric tensor.
         centre: whether to take each batch's mean score out. The Fisher matrix of a density that is
-            not normalised, as |ψ|² is not, is the covariance of the scores.
+            not normalised, as `|ψ|²` is not, is the covariance of the scores.
         weights: of samples that are reweighted or summed exactly. They broadcast to `log_p`, and
             are not normalised. None may be negative. By default each is one over their number.
 
