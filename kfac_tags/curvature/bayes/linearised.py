@@ -87,7 +87,7 @@ class Linearised:
 
         Blocks keep their eigenvectors, since a sum of Kronecker products is none.
         """
-        layout, shares = self.layout, jnp.stack([count, self.count]) / (count + self.count)
+        shares = jnp.stack([count, self.count]) / (count + self.count)
         if not isinstance(old, Eigenpairs):
             bases, values = old.spectrum()
             new = self._fitting.eigenvalues(bases, self._observations)
