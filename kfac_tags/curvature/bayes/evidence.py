@@ -74,6 +74,12 @@ def log_determinant(fit: Fit) -> Array:
     return jnp.asarray(sum(terms))
 
 
+def count_determined(spectra: Spectra, ridges: Parts) -> Array:
+    """How many parameters of each layer the data determines, in the order of `ridges`."""
+    pairs = ((*spectra[name], ridge) for name, ridge in ridges.items())
+    return jnp.stack([(shares * a / (a + ridge)).sum() for a, shares, ridge in pairs])
+
+
 @functools.partial(meshes.compiled, static=(1, 2))
 def _best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array, Array]:
     """MacKay's fixed point for the priors and the variance, with the mode held where it is.
@@ -84,10 +90,7 @@ def _best_settings(fit: Fit, per_layer: bool, noise: bool) -> tuple[Parts, Array
     norms = jnp.stack([lengths[name] for name in names])
 
     def determined(priors: Array, variance: Array) -> Array:
-        """How many parameters of each layer the data determines."""
-        ridges = priors * variance / fit.variance
-        pairs = zip(map(spectra.__getitem__, names), ridges)
-        return jnp.stack([(shares * a / (a + ridge)).sum() for (a, shares), ridge in pairs])
+        return count_determined(spectra, dict(zip(names, priors * variance / fit.variance)))
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         steps, _, priors, variance = state

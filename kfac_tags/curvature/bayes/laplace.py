@@ -136,8 +136,8 @@ def laplace(
         check_noise(noise, likelihood)
     dtype = analysis.layout.dtype
     noises = jnp.asarray(noise, dtype) if np.size(noise) > 1 else None
-    each = tuple(noises) if by_term and noises is not None else noises
-    model, one = linearise(analyser, params, stream, each, method, key), jnp.ones((), dtype)
+    model = linearise(analyser, params, stream, source.observed(noises), method, key)
+    one = jnp.ones((), dtype)
     count, is_normal = model.count, likelihood == "normal"
     if method is None and stream.is_spent:
         method = "kfac"

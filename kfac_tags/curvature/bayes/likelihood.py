@@ -42,13 +42,16 @@ class Likelihood:
         """One that reports fallbacks if `method` has blocks."""
         return Analyser(self.loss, self.options, method in BY_BLOCKS, Purpose.LIKELIHOOD)
 
+    def observed(self, noises: Array | None) -> Noises:
+        """A posterior's `noises`, in the form that `Observations` takes."""
+        return tuple(noises) if self.by_term and noises is not None else noises
+
     def on(
         self, caller: str, params: Any, batches: Iterable[Any], noises: Array | None
     ) -> Linearised:
         """The model that is linearised at `params`, on `batches`."""
         stream = Stream(caller, analyser := self.analyser(), params, batches, False)
-        each = tuple(noises) if self.by_term and noises is not None else noises
-        return linearise(analyser, params, stream, each, "kfac", None)
+        return linearise(analyser, params, stream, self.observed(noises), "kfac", None)
 
 
 def linearise(

@@ -73,8 +73,7 @@ class Linearised:
 
     def totals(self, shift: Array) -> Array:
         """The sum of the values of each loss."""
-        found = self._fitting.add_up(_gradient, None, self._at(shift))
-        return self.count * _scaled(found, self._scale)[1].totals
+        return self.count * self._scale * self._fitting.tally(self._at(shift))[0].totals
 
     def with_noises(self, noises: Array, method: str) -> "Linearised":
         """The same model with another noise for each loss."""

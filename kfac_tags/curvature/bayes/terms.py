@@ -16,7 +16,7 @@ from jax import Array
 
 from kfac_tags._base.errors import ConvergenceWarning, warn
 from kfac_tags._base.numerics import ratio
-from kfac_tags.curvature.bayes.evidence import Fit, ModeSearch
+from kfac_tags.curvature.bayes.evidence import Fit, ModeSearch, count_determined
 from kfac_tags.curvature.bayes.linearised import Linearised
 
 _MOST_ROUNDS, _DRAWS = 12, 8
@@ -57,7 +57,6 @@ def _best_factors(model: Linearised, fit: Fit, shift: Array) -> Array:
         draw = layout.ravel(covariance.draw(key))
         spreads += (model.totals(shift + draw) + model.totals(shift - draw)) / 2 - squares
     spreads = jnp.maximum(spreads, 0)
-    spectra = fit.spectra().items()
-    known = sum((shares * a / (a + fit.priors[name])).sum() for name, (a, shares) in spectra)
+    known = count_determined(fit.spectra(), fit.priors).sum()
     free = jnp.maximum(model.counts - known * ratio(spreads, spreads.sum()), 1)
     return jnp.sqrt(jnp.where(squares > 0, squares / free, fit.variance))
