@@ -132,6 +132,66 @@ def test_the_units_of_the_energy_change_no_step():
     assert_close(ground_state(1e4, 1.0, 10), ground_state(1.0, 1.0, 10), 1e-7)
 
 
+def test_noisy_batches_bring_a_linear_model_near_the_least_squares_error():
+    """That error is `noise² · weights / observations`."""
+    x, noise = np.asarray(normal(600, 32, 20)), np.asarray(normal(600, 32, seed=2))
+    loss = lambda w, batch: ((batch[0] @ w - batch[1]) ** 2).mean()
+    found, _ = fitted(loss, jnp.zeros(20), zip(x, x.sum(-1) / 4 + noise / 2))
+    assert ((found - 1 / 4) ** 2).sum() < 5 * 0.25 * 20 / noise.size
+
+
+def rates_of_linear_density(size, steps, batch_at):
+    """The rates on a density `exp(x @ a)`, whose samples and energies `batch_at(step, a)` gives."""
+
+    def loss(a, batch):
+        return ((batch[1] - batch[1].mean()) * kt.log_density(batch[0] @ a, centre=True)).mean()
+
+    opt, a, rates = kt.Optimizer(loss, rule="spring"), jnp.ones(size), []
+    state = opt.init(a, batch_at(0, np.asarray(a)), key=KEY)
+    for step in range(steps):
+        a, state, stats = opt.step(a, state, batch_at(step, np.asarray(a)))
+        rates.append(float(stats.learning_rate))
+    return np.array(rates), a
+
+
+def test_rare_samples_do_not_wear_a_densitys_rate_down():
+    """A walker near a node has a large score and a large energy."""
+    rng = np.random.default_rng(0)
+
+    def batch_at(step, a):
+        x, noise = rng.normal(size=(64, 4)), rng.normal(size=64)
+        if step >= 200 and step % 10 == 0:
+            x[0], noise[0] = 5 * x[0], 300 * noise[0]
+        return x, x @ a + noise
+
+    rates, _ = rates_of_linear_density(4, 600, batch_at)
+    assert rates[-5] > rates[195] / 10
+
+
+def test_samples_that_linger_do_not_drive_a_densitys_rate_up():
+    """A third of the walkers stay, with energies that are pure noise."""
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(96, 401))
+
+    def batch_at(step, a):
+        moved = rng.permutation(96)[:64]
+        rows[moved] = rng.normal(size=(64, 401))
+        return rows[:, 1:].copy(), rows[:, 0].copy()
+
+    rates, _ = rates_of_linear_density(400, 60, batch_at)
+    assert rates.max() < 1.5 * rates[0]
+
+
+def test_a_densitys_rate_drops_if_it_turns_unstable_late():
+    rng = np.random.default_rng(0)
+
+    def batch_at(step, a):
+        x = rng.normal(size=(64, 4))
+        return x, (1 if step < 300 else 1000) * x @ a + rng.normal(size=64)
+
+    assert abs(rates_of_linear_density(4, 500, batch_at)[1]).max() < 1e-2
+
+
 def _fit(p, batch):
     return ((network(p, batch[0]) - jnp.sin(batch[1])) ** 2).mean()
 

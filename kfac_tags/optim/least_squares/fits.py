@@ -32,6 +32,7 @@ _FIRST_RADIUS = 0.3  # the first damping keeps a step below this part of the par
 _RADIUS = 0.06  # on noisy batches, the damping keeps a direction below this part of the parameters
 _MOST_RISE = 10.0  # a batch counts as if its loss were at most so many usual ones
 _BUDGET = 0.3  # of the natural rule's, whose steps are less alike from batch to batch
+_NEWTON_STEPS = 4.0  # an affine model takes this part of Newton's step, over the steps so far
 
 
 class _Trial(NamedTuple):
@@ -108,6 +109,20 @@ def bound_damping(context: StepContext, tuned: TuningState) -> TuningState:
     return tuned._replace(damping=jnp.clip(damping, least, most), stiffness=unit)
 
 
+def _noisy_rate(context: StepContext, tuned: TuningState, curvature: Array, damped: Array) -> Array:
+    """The rate on noisy batches, for a direction of that `curvature` without and with damping.
+
+    An affine model has one optimum to settle on, and Newton's steps average the noise best if they
+    shrink like one over their number. A network that is held to that stops learning too soon.
+    """
+    budget = _BUDGET * tuning.budget(tuned, context.updates) * tuned.recent
+    rate = jnp.sqrt(ratio(budget, curvature, jnp.inf))
+    if not context.objective.batch.analysis.is_affine:
+        return rate
+    steps = (tuning.age(tuned, context.updates) + 1).astype(rate.dtype)
+    return jnp.minimum(rate, ratio(_NEWTON_STEPS * damped, steps * curvature, jnp.inf))
+
+
 def search(
     context: StepContext,
     tuned: TuningState,
@@ -124,11 +139,11 @@ def search(
     assert loss is not None
     image, level = problem.times(direction), _caution(context, tuned)
     slope, curvature, is_noisy = dot(gradient, direction), (image**2).sum(), level > 0.5
-    loss = loss.astype(curvature.dtype)
+    loss, size = loss.astype(curvature.dtype), dot(direction, direction)
     if (given := context.value("learning_rate")) is None:
-        budget = _BUDGET * tuning.budget(tuned, context.updates) * tuned.recent
-        given = jnp.minimum(jnp.sqrt(ratio(budget, curvature, jnp.inf)) / level, 1)
-    longest = context.move(direction, {}, dot(direction, direction), given, momentum)[1][0]
+        damped = curvature + tuned.damping * (1 - momentum) * size
+        given = jnp.minimum(_noisy_rate(context, tuned, curvature, damped) / level, 1)
+    longest = context.move(direction, {}, size, given, momentum)[1][0]
 
     def move(rate: Array, correction: Leaves) -> Move:
         curved = {
