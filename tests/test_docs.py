@@ -137,7 +137,8 @@ def test_pdes():
 
 @pytest.mark.slow
 def test_force_fields():
-    page = types.SimpleNamespace(**run_page("docs/force-fields.md"))
+    with pytest.warns(kt.FallbackWarning, match="204 passes a step.*fewer graphs"):
+        page = types.SimpleNamespace(**run_page("docs/force-fields.md"))
     before = page.posterior.predict(page.model.forces, page.chosen).variance
     assert page.less.sum() < before.sum() / 2
     assert (page.scores.reshape(4, 9)[:, :8] > 0).all() and not page.scores[8::9].any()
@@ -200,7 +201,7 @@ def test_a_loss_of_jinns_is_solved():
 
 @pytest.mark.slow
 def test_force_field_example_runs(tmp_path):
-    command = [sys.executable, "-m", "examples.force_field", "--structures", "32", "--steps", "500"]
+    command = [sys.executable, "-m", "examples.force_field", "--structures", "32", "--steps", "100"]
     printed = subprocess.check_output([*command, "--plot", tmp_path / "a.png"], text=True, cwd=ROOT)
     assert re.search(r"held out: forces are off by 0\.[01]", printed)
     assert re.search(r"hold [3-6] of the 6", printed)

@@ -1,4 +1,4 @@
-"""The example's force field under our defaults and under swept Adam, at equal seconds.
+"""The example's force field under SPRING with no settings and under swept Adam, at equal seconds.
 
 Adam gets the seconds that our run took, compiling included, and its rate falls to zero with them.
 """
@@ -20,7 +20,7 @@ RATES, STRUCTURES = (0.003, 0.01, 0.03, 0.1), 512
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, default=250)
     steps, rng = parser.parse_args().steps, np.random.default_rng(0)
     known, held_out = ([structures.cluster(rng, SHAKING) for _ in range(STRUCTURES)] for _ in "ab")
 
@@ -38,7 +38,7 @@ def main() -> None:
         )
 
     def ours(seed: int) -> race.Run:
-        trainer = race.kfac(model.loss, seed, total_steps=steps)
+        trainer = race.kfac(model.loss, seed, rule="spring")
         return run(trainer, seed, seconds=1.0, total_steps=steps)
 
     def adam(seed: int, rate: float, seconds: float) -> race.Run:

@@ -45,6 +45,7 @@ class Race:
         start, tx = time.perf_counter(), optax.sgd(optax.linear_schedule(rate, rate / 5, steps))
         # On a CPU, the whole Jacobian is a little faster than NetKet's default.
         settings = {"diag_shift": shift, "momentum": momentum, "on_the_fly": False}
+        settings["mode"] = "real"  # as all these states are; it would take fermions to be complex
         driver = nk.driver.VMC_SR(hamiltonian, tx, variational_state=state, **settings)
         driver.run(steps, show_progress=False)
         jax.block_until_ready(state.parameters)

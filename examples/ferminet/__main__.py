@@ -4,6 +4,7 @@ import argparse
 import csv
 import itertools
 import math
+import os
 import pathlib
 import time
 from typing import Any
@@ -20,6 +21,7 @@ COLUMNS = ("step", "seconds", "energy", "variance", "acceptance")
 SAVE_PERIOD = 100
 MEASUREMENTS = 512_000  # of the local energy, for the result
 UNRECORDED = {"optimizer": "kfac", "walkers": 512}  # the settings of a checkpoint that names none
+LARGER = {"determinants": 8, "smooth": True}  # the network for more than four electrons
 
 
 def count(text: str) -> int:
@@ -67,11 +69,15 @@ def arguments() -> tuple[argparse.Namespace, molecules.Molecule]:
         parser.error(str(error))
 
 
-def choose_settings(args: argparse.Namespace, saved: Checkpoints | None) -> vmc.Settings:
+def choose_settings(
+    args: argparse.Namespace, molecule: molecules.Molecule, saved: Checkpoints | None
+) -> vmc.Settings:
     """Those on the command line, or else those of the run that is resumed, or else tuned ones."""
     given = {k: v for k, v in vars(args).items() if k in vmc.Settings._fields and v is not None}
     if saved and saved.step is not None:
         given = saved.notes.get("settings", UNRECORDED) | given
+    elif molecule.electrons > 4:
+        given = LARGER | given
     return vmc.TUNED[given.get("optimizer", "spring")]._replace(**given)
 
 
@@ -106,7 +112,7 @@ def main() -> None:
     # A GPU's default products have three digits, and an energy needs six.
     jax.config.update("jax_default_matmul_precision", "highest")
     # On a CPU, XLA runs kernels as small as these on one core for each device.
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 2)))
     args, molecule = arguments()
     problem, started = vmc.Vmc(molecule), time.perf_counter()
     saved = args.checkpoints and Checkpoints(
@@ -116,12 +122,14 @@ def main() -> None:
         electrons=[molecule.up, molecule.down],
         seed=args.seed,
     )
-    settings, resumes = choose_settings(args, saved), saved and saved.step is not None
+    settings, resumes = choose_settings(args, molecule, saved), saved and saved.step is not None
     if saved:
         shapes = {"walkers": settings.walkers, "determinants": settings.determinants}
         saved.claim(optimizer=settings.optimizer, **shapes)
     steps = None if args.seconds else args.steps or default_steps(molecule, settings)
-    first = network.init(molecule, args.seed, determinants=settings.determinants)
+    first = network.init(
+        molecule, args.seed, determinants=settings.determinants, smooth=settings.smooth
+    )
     start = first, sampler.init(molecule, settings.walkers, args.seed)
     if pretraining.applies(molecule) and not resumes:
         start = pretraining.pretrain(molecule, *start)

@@ -11,6 +11,8 @@ from jax import Array
 from examples.ferminet.molecules import Molecule
 
 Params = Any
+# The lengths in bohr over which a smooth network rounds its distances. The first is for hydrogen.
+NUCLEUS, PAIR = 0.6, 0.3
 
 
 def _spins(molecule: Molecule) -> list[slice]:
@@ -26,8 +28,13 @@ def init(
     one: int = 32,
     two: int = 8,
     determinants: int = 4,
+    smooth: bool = False,
 ) -> Params:
-    """Parameters, for streams of widths `one` and `two`."""
+    """Parameters, for streams of widths `one` and `two`.
+
+    A `smooth` network learns no cusp, so that Kato's hold exactly. It also has a learned Jastrow
+    factor, and each electron's message to another depends on its state (Hermann et al., 2020).
+    """
     rng, atoms, spins = np.random.default_rng(seed), len(molecule.charges), _spins(molecule)
 
     def dense(inputs: int, outputs: int, gain: float = 1.0) -> Params:
@@ -52,11 +59,18 @@ def init(
         "orbitals": [shells(spin.stop - spin.start) for spin in spins],
         "cusp": np.ones(1),
     }
+    if smooth:
+        params["messages"] = [dense(one, two, 0.5) | {"b": np.ones(two)} for _ in twos[1:]]
+        params["jastrow"] = np.zeros((one + two, 1))
     return jax.tree.map(lambda a: jnp.asarray(a, float), params)
 
 
+def _affine(layer: Params, inputs: Array) -> Array:
+    return inputs @ layer["w"] + layer["b"]
+
+
 def _layer(layer: Params, inputs: Array, before: Array) -> Array:
-    after = jnp.tanh(inputs @ layer["w"] + layer["b"])
+    after = jnp.tanh(_affine(layer, inputs))
     return (before + after) / 2**0.5 if before.shape == after.shape else after
 
 
@@ -90,20 +104,30 @@ def orbitals(molecule: Molecule, params: Params, electrons: Array) -> tuple[list
     # A norm has no derivative at zero, so an electron's distance from itself is masked.
     itself = np.eye(n, dtype=np.float32)[..., None]
     r_others = jnp.sqrt((to_others**2).sum(-1, keepdims=True) + itself) * (1 - itself)
+    radii, gaps, is_smooth = r_nuclei, r_others, "jastrow" in params
+    if is_smooth:
+        rounding = (NUCLEUS / molecule.charges)[:, None]
+        radii = jnp.sqrt((to_nuclei**2).sum(-1, keepdims=True) + rounding**2)
+        gaps = jnp.sqrt((to_others**2).sum(-1, keepdims=True) + PAIR**2) - PAIR
 
-    one = jnp.concatenate([to_nuclei, r_nuclei], -1).reshape(n, -1)
-    two = jnp.concatenate([to_others, r_others], -1)
+    one = jnp.concatenate([to_nuclei, radii], -1).reshape(n, -1)
+    two = jnp.concatenate([to_others, gaps], -1)
     for i, layer in enumerate(params["one"]):
         shared = [jnp.broadcast_to(one[spin].mean(0), one.shape) for spin in spins]
-        paired = [two[:, spin].mean(1) for spin in spins]
+        sent = two * _affine(params["messages"][i - 1], one) if is_smooth and i else two
+        paired = [sent[:, spin].mean(1) for spin in spins]
         one = _layer(layer, jnp.concatenate([one, *shared, *paired], -1), one)
         if i < len(params["two"]):
             two = _layer(params["two"][i], two, two)
 
     found = []
     for spin, orbital in zip(spins, params["orbitals"]):
-        envelope = (orbital["weight"] * jnp.exp(-jnp.abs(orbital["decay"] * r_nuclei[spin]))).sum(1)
-        found.append((one[spin] @ orbital["linear"]["w"] + orbital["linear"]["b"]) * envelope)
+        envelope = (orbital["weight"] * jnp.exp(-jnp.abs(orbital["decay"] * radii[spin]))).sum(1)
+        found.append(_affine(orbital["linear"], one[spin]) * envelope)
+    if is_smooth:
+        cusps = (molecule.charges[:, None] * (radii - r_nuclei)).sum(1)
+        factors = jnp.exp(cusps + jnp.concatenate([one, two.mean(1)], -1) @ params["jastrow"])
+        found = [values * factors[spin] for values, spin in zip(found, spins)]
     return found, r_others
 
 

@@ -17,6 +17,7 @@ from examples.ferminet.network import Params
 from examples.ferminet.sampler import Walkers
 
 STEPS = 2000
+_EXCITED_SIZE = 0.65  # of the 2p that takes the place of 2s
 
 
 def applies(molecule: Molecule) -> bool:
@@ -24,8 +25,8 @@ def applies(molecule: Molecule) -> bool:
     return len(molecule.charges) == 1 and 2 < molecule.up <= 5 and molecule.down > 0
 
 
-def slater_orbitals(molecule: Molecule, electrons: Array) -> list[Array]:
-    """For each spin, the occupied ones of 1s, 2s and 2p: [electron, orbital].
+def _shells(molecule: Molecule, electrons: Array) -> Array:
+    """1s, 2s and 2p: [electron, orbital].
 
     The exponents follow Slater's screening rules (Atomic shielding constants, 1930).
     """
@@ -34,9 +35,27 @@ def slater_orbitals(molecule: Molecule, electrons: Array) -> list[Array]:
     inner, outer = charge - 0.3, max(charge - 1.7 - 0.35 * (molecule.electrons - 3), 0.5) / 2
     core, valence = jnp.exp(-inner * r), jnp.exp(-outer * r)
     # This 2s has no node. Making it orthogonal to 1s would change no determinant.
-    every = jnp.concatenate([core, (1 + r) * valence / 2, x * valence], -1)
-    up, down = molecule.up, molecule.down
+    return jnp.concatenate([core, (1 + r) * valence / 2, x * valence], -1)
+
+
+def slater_orbitals(molecule: Molecule, electrons: Array) -> list[Array]:
+    """For each spin, the occupied ones: [electron, orbital]."""
+    every, up, down = _shells(molecule, electrons), molecule.up, molecule.down
     return [every[:up, :up], every[up:, :down]]
+
+
+def configurations(molecule: Molecule, electrons: Array, determinants: int) -> list[Array]:
+    """What each determinant is fitted to. For each spin: [electron, determinant, orbital].
+
+    In boron and carbon, 2s² mixes strongly with the square of an empty 2p. Training would hardly
+    find those nodes by itself, so a quarter of the determinants start from them.
+    """
+    targets = [jnp.stack([a] * determinants, 1) for a in slater_orbitals(molecule, electrons)]
+    if molecule.up == 5 or molecule.down != 2:
+        return targets
+    empty = _shells(molecule, electrons)[:, molecule.up, None] * _EXCITED_SIZE
+    excited = empty[: molecule.up], -empty[molecule.up :]
+    return [a.at[:, : determinants // 4, 1].set(b) for a, b in zip(targets, excited)]
 
 
 def pretrain(molecule: Molecule, params: Params, walkers: Walkers) -> tuple[Params, Walkers]:
@@ -48,12 +67,11 @@ def pretrain(molecule: Molecule, params: Params, walkers: Walkers) -> tuple[Para
         return jnp.asarray(sum(jnp.log((a**2).sum(-1)).sum() / 2 for a in targets(electrons)))
 
     def misfit(params: Params, electrons: Array) -> Array:
-        total = jnp.zeros(())
-        for found, wanted in zip(
-            network.orbitals(molecule, params, electrons)[0], targets(electrons)
-        ):
-            errors = found.reshape(len(wanted), -1, len(wanted)) - wanted[:, None]
-            total += (errors**2 / (wanted**2).sum(-1)[:, None, None] ** 0.5).mean()
+        total, orbitals = jnp.zeros(()), network.orbitals(molecule, params, electrons)[0]
+        determinants = orbitals[0].shape[1] // molecule.up
+        for found, wanted in zip(orbitals, configurations(molecule, electrons, determinants)):
+            sizes = jnp.linalg.norm(wanted[:, -1:], axis=-1, keepdims=True)
+            total += ((found.reshape(wanted.shape) - wanted) ** 2 / sizes).mean()
         return total
 
     def step(carry: Any, _: None) -> tuple[Any, None]:

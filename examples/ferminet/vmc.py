@@ -20,6 +20,7 @@ from examples.ferminet.sampler import Walkers
 
 MOVES = 6  # between two samples
 BURN_IN = 50  # samples
+AT_ONCE = 4  # local energies on a CPU core, so that their Jacobians stay in its cache
 
 
 class Settings(NamedTuple):
@@ -33,6 +34,7 @@ class Settings(NamedTuple):
     norm_constraint: float | None = None
     momentum: float | None = None
     determinants: int = 4
+    smooth: bool = False
 
 
 TUNED = {
@@ -88,7 +90,11 @@ class Vmc:
         log_psi = functools.partial(self.log_psi, params)
         walkers = sampler.move(self.molecule, log_psi, walkers, MOVES)
         energy = functools.partial(hamiltonian.local_energy, self.molecule, log_psi)
-        return walkers, jax.vmap(energy)(walkers.electrons)
+        lanes = len(walkers.electrons)
+        if jax.default_backend() == "cpu":
+            lanes = math.gcd(lanes, AT_ONCE * jax.local_device_count())
+        queues = walkers.electrons.reshape(lanes, -1, *walkers.electrons.shape[1:])
+        return walkers, jax.vmap(functools.partial(jax.lax.map, energy))(queues).ravel()
 
     def _burn_in(self, params: Params, walkers: Walkers) -> tuple[Walkers, Array]:
         for _ in range(BURN_IN):

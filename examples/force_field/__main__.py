@@ -19,13 +19,14 @@ from examples.force_field.structures import BATCH
 Graphs = Sequence[jraph.GraphsTuple]
 SHAKING, HOTTEST = 0.1, 0.22  # Å, in the training set and in the pool of candidates
 PLANTED, PICKED = 6, 16
+OPTIMIZER = kt.Optimizer(model.loss, rule="spring")
 
 
 def train(graphs: Graphs, steps: int, seed: int) -> Any:
-    params, opt = model.init(seed), kt.Optimizer(model.loss, total_steps=steps)
-    state = opt.init(params, structures.batch(graphs[:BATCH]), key=jax.random.key(seed))
+    params = model.init(seed)
+    state = OPTIMIZER.init(params, structures.batch(graphs[:BATCH]), key=jax.random.key(seed))
     for batch in tqdm(itertools.islice(structures.shuffled(graphs, seed), steps), "train", steps):
-        params, state, _ = opt.step(params, state, batch)
+        params, state, _ = OPTIMIZER.step(params, state, batch)
     return params
 
 
@@ -70,7 +71,7 @@ def suspects(graphs: Graphs, steps: int, seed: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.force_field", description=__doc__)
     parser.add_argument("--structures", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--plot", type=pathlib.Path, default="out/force_field.png")
     args = parser.parse_args()

@@ -7,7 +7,7 @@ import numpy as np
 from ase.calculators.emt import EMT
 from ase.cluster import Icosahedron
 
-CUTOFF = 3.6  # Å
+CUTOFF = 5.5  # Å; the labels depend on neighbours about this far away
 MOST_ATOMS, BATCH = 8, 8
 ENERGY_PER_ATOM = 1.4  # eV, about that of these clusters
 

@@ -16,15 +16,16 @@ from examples.ferminet import hamiltonian, molecules, network, pretraining, samp
 from tests.reference import assert_close, indices, normal
 
 
-def small(molecule):
-    return network.init(molecule, 0, layers=2, one=3, two=2, determinants=2)
+def small(molecule, smooth=False):
+    params = network.init(molecule, 0, layers=2, one=3, two=2, determinants=2, smooth=smooth)
+    return params | {"jastrow": normal(5, 1)} if smooth else params
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("name", "charge"), [("LiH", 0), ("Be", -1)])
-def test_exchanging_electrons_of_one_spin_flips_the_sign(name, charge):
+@pytest.mark.parametrize(("name", "charge", "smooth"), [("LiH", 0, False), ("Be", -1, True)])
+def test_exchanging_electrons_of_one_spin_flips_the_sign(name, charge, smooth):
     molecule = molecules.load(name, charge)
-    psi = jax.jit(functools.partial(network.signed_log_psi, molecule, small(molecule)))
+    psi = jax.jit(functools.partial(network.signed_log_psi, molecule, small(molecule, smooth)))
     electrons = np.asarray(normal(molecule.electrons, 3))
     sign, log = psi(electrons)
     for i, j in itertools.combinations(range(molecule.electrons), 2):
@@ -35,16 +36,27 @@ def test_exchanging_electrons_of_one_spin_flips_the_sign(name, charge):
 
 
 @pytest.mark.usefixtures("x64")
+def test_smooth_network_has_katos_cusps():
+    molecule, r = molecules.load("LiH"), np.asarray(normal(4, 3))
+    params, step = small(molecule, smooth=True), np.array([1e-7, 0, 0])
+    log_psi = jax.jit(lambda first: vmc.Vmc(molecule).log_psi(params, jnp.vstack([first, r[1:]])))
+    for place, slope in [*zip(molecule.nuclei, -molecule.charges), (r[3], 0.5)]:
+        near, far = (log_psi(place + k * step) + log_psi(place - k * step) for k in (1, 2))
+        assert (far - near) / 2e-7 == pytest.approx(slope, abs=1e-3)
+
+
+@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("n", [1, 2, 3, 4, 5])
 def test_determinants_equal_numpy(n):
     assert_close(network._determinants(normal(3, n, n)), np.linalg.det(normal(3, n, n)))
 
 
 @pytest.mark.slow
-def test_pretrained_boron_has_the_nodes_of_its_ground_state(monkeypatch):
+@pytest.mark.parametrize("smooth", [False, True])
+def test_pretrained_boron_has_the_nodes_of_its_ground_state(monkeypatch, smooth):
     monkeypatch.setattr(pretraining, "STEPS", 400)
     boron = molecules.load("B")
-    start = network.init(boron, 0, layers=2, one=16), sampler.init(boron, 64, 0)
+    start = network.init(boron, 0, layers=2, one=16, smooth=smooth), sampler.init(boron, 64, 0)
     params, walkers = pretraining.pretrain(boron, *start)
     signs = jax.vmap(lambda r: network.signed_log_psi(boron, params, r)[0])(walkers.electrons)
     orbitals = jax.vmap(functools.partial(pretraining.slater_orbitals, boron))(walkers.electrons)

@@ -64,11 +64,14 @@ def check_cost(analysis: Analysis) -> None:
     else:
         return
     names = ", ".join(f"params{analysis.names[i]}" for i in leaves)
+    remedy = "`vmap` the model over the samples of each loss"
+    if any(analysis.owners):
+        remedy = "pass batches of fewer graphs"
     warn(
         FallbackWarning(
             f"In {describe(analysis.loss)}, the samples' gradients of {names} take {cost}. The "
-            "step is right. To speed it up, `vmap` the model over the samples of each loss, and "
-            "see what `explain` says of those parameters."
+            f"step is right. To speed it up, {remedy}, and see what `explain` says of those "
+            "parameters."
         )
     )
 
