@@ -219,6 +219,26 @@ def top_eigenpairs(
     return last.values, last.vectors
 
 
+@jax.jit
+def refined(values: Array, vectors: Array, images: Array) -> tuple[Array, Array]:
+    """All eigenpairs of some `JᵀJ` in falling order, made more exact by the `images` of their vectors.
+
+    A decomposition loses the eigenvalues below the rounding of the largest. The image of a weak
+    vector has far less rounding, since `J` shrinks it first. So the weak vectors are turned away
+    from the strong ones, and their Schur complement is decomposed by itself.
+    """
+    cut = jnp.finfo(values.dtype).eps ** 0.5 * values[0]
+    is_strong, projected = values > cut, matmul(vectors, images.T)
+    coupling = jnp.where(is_strong[:, None] & ~is_strong, projected, 0)
+    turn = per_group(coupling, reciprocal(jnp.where(is_strong, values, 0)))
+    weak = jnp.where(is_strong[:, None] | is_strong, 0, projected) - matmul(coupling.T, turn)
+    # The strong pairs stay out of the way, above all weak ones.
+    found, mix = jnp.linalg.eigh(weak + jnp.diag(4 * cut * is_strong))
+    mix = jnp.where(is_strong[:, None], jnp.diag(is_strong), mix.T[::-1] * ~is_strong)
+    vectors = matmul(mix, vectors + matmul(turn - turn.T, vectors))
+    return jnp.where(is_strong, values, found[::-1]), vectors
+
+
 def quadrature(products: Product, probes: Array, steps: int) -> tuple[Array, Array]:
     """The nodes and weights [probe, step] of Gauss's rule for the spectrum that each probe sees.
 

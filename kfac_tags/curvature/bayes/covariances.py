@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kfac_tags._base import meshes
+from kfac_tags._base.errors import here
 from kfac_tags._base.numerics import per_group
 from kfac_tags.blocks.layout import Layout, Leaves
 from kfac_tags.curvature.block_operators import BlockOperator
@@ -166,6 +167,33 @@ def covariance_of(curvature: FittedCurvature, scale: Array, priors: Parts) -> Co
         return _whitened(curvature, scale, priors)
     values = {name: scale * a for name, a in curvature.eigenvalues().items()}
     return BlockCovariance(curvature, values, {k: 1 / (a + priors[k]) for k, a in values.items()})
+
+
+def resolved(curvature: FittedCurvature, scale: Array, priors: Parts, count: Array) -> Array:
+    """`scale`, unless the rounding of eigenpairs would decide the variances.
+
+    Then it raises, or gives NaN if it is traced. A truncated matrix errs by the eigenvalues that it
+    leaves out anyway, so only a larger rounding counts.
+
+    Args:
+        count: the number of observations.
+    """
+    if not isinstance(curvature, Eigenpairs):
+        return scale
+    values, eps = curvature.values, float(jnp.finfo(curvature.layout.dtype).eps)
+    is_dense = len(values) == curvature.layout.size
+    left_out = jnp.where(is_dense | (len(values) >= count), 0, values[-1])
+    least = functools.reduce(jnp.minimum, priors.values()) + scale * left_out
+    spread, most = scale * values[0] / least, 4 * eps**-1.5 if is_dense else 2 / eps
+    if isinstance(spread, jax.core.Tracer):
+        return jnp.where(spread > most, jnp.nan, scale)
+    if spread > most:
+        raise ValueError(
+            f"The data of the posterior at {here()} is up to {spread:.0e} times as precise as its "
+            f"prior, and {values.dtype} resolves {most:.0e}. Fit it with float64 parameters, under "
+            '`jax_enable_x64`, or with a `subset` or method="kfac".'
+        )
+    return scale
 
 
 @meshes.compiled

@@ -118,8 +118,11 @@ class Linearised:
 
     def _eigenpairs(self, rank: int, shift: Array | None) -> Eigenpairs:
         version, layout = self._first.operator.format, self.layout
-        shape = rank, layout.size
-        found, vectors = krylov.top_eigenpairs(self.products(shift), shape, layout.dtype, self._key)
+        shape, products = (rank, layout.size), self.products(shift)
+        found, vectors = krylov.top_eigenpairs(products, shape, layout.dtype, self._key)
+        if rank == layout.size:
+            # Where the noise is small, eigenvalues below the rounding still outweigh the prior.
+            found, vectors = krylov.refined(found, vectors, products(vectors))
         return Eigenpairs(layout, version, jnp.maximum(found, 0), vectors)
 
 

@@ -21,6 +21,7 @@ from kfac_tags.curvature.bayes.covariances import (
     FittedCurvature,
     covariance_of,
     quadratic_form,
+    resolved,
 )
 from kfac_tags.curvature.bayes.likelihood import Likelihood
 from kfac_tags.curvature.bayes.methods import check_method
@@ -251,8 +252,11 @@ class Posterior:
             )
         return evidence.ModeSearch(model, self.method, self.rank, self.likelihood == "normal")
 
+    def _resolved_scale(self) -> Array:
+        return resolved(self.curvature, self.count / (2 * self.variance), self.priors, self.count)
+
     def _covariance(self) -> Covariance:
-        return covariance_of(self.curvature, self.count / (2 * self.variance), self.priors)
+        return covariance_of(self.curvature, self._resolved_scale(), self.priors)
 
     def log_density(self, params: Any) -> Array:
         """`log p(params | data)`, over the leaves in the posterior. It can be differentiated.
@@ -284,6 +288,7 @@ class Posterior:
 
         The others have at least 32 bits, since bfloat16 would round most of a draw away.
         """
+        self._resolved_scale()  # once compiled, it could not raise
         (leaves, tree), drawn = jax.tree.flatten(self._real), self._sample(key)
         return complex_leaves.join(
             jax.tree.unflatten(tree, [drawn.get(*pair) for pair in enumerate(leaves)])
