@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--plot", type=pathlib.Path, default="out/force_field.png")
     args = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)  # the labels pin some weights to six digits
     rng, count = np.random.default_rng(args.seed), args.structures
     known, held_out = ([structures.cluster(rng, SHAKING) for _ in range(count)] for _ in range(2))
     pool, hot = (
@@ -83,9 +84,11 @@ def main() -> None:
     )
 
     params = train(known, args.steps, args.seed)
-    # Energies and forces have different units, so each gets a noise of its own.
+    # Energies and forces have different units, so each gets a noise of its own. The last layer
+    # suffices to find those, but only the whole network knows how little it knows.
     batches = structures.in_order(known)
-    posterior = kt.laplace(model.loss, params, batches, noise=(0.01, 0.01), subset="head").tune()
+    head = kt.laplace(model.loss, params, batches, noise=(0.01, 0.01), subset="head").tune()
+    posterior = kt.laplace(model.loss, params, batches, noise=tuple(head.noise)).tune(noise=False)
     figure = Figure(figsize=(5, 3.6), layout="constrained")
     axes, noise = figure.subplots(), np.asarray(posterior.noise)
     print(f"noise: {noise[0]:.4f} eV, {noise[1]:.4f} eV/Å")

@@ -17,12 +17,13 @@ BASIS, CHANNELS, WIDTH, DEGREE = 8, 8, 24, 2
 
 def init(seed: int) -> Any:
     rng = np.random.default_rng(seed)
-    return {
+    params = {
         "radial": models.layer(rng, BASIS, CHANNELS * (DEGREE + 1))["w"],
         "hidden": models.layer(rng, CHANNELS * (DEGREE + 1), WIDTH),
         "mixing": models.layer(rng, WIDTH, WIDTH),
         "head": models.layer(rng, WIDTH, 1, gain=0.1),
     }
+    return jax.tree.map(lambda a: jnp.asarray(a, float), params)
 
 
 def _energies(params: Any, graphs: jraph.GraphsTuple, places: Array) -> Array:

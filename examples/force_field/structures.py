@@ -24,11 +24,11 @@ def cluster(rng: np.random.Generator, shaking: float) -> jraph.GraphsTuple:
         (atoms.get_all_distances() < CUTOFF) ^ np.eye(len(atoms), dtype=bool)
     )
     return jraph.GraphsTuple(
-        nodes={"places": np.float32(atoms.positions), "forces": np.float32(atoms.get_forces())},
+        nodes={"places": atoms.positions, "forces": atoms.get_forces()},
         edges=None,
         senders=senders,
         receivers=receivers,
-        globals=np.array([atoms.get_potential_energy() - ENERGY_PER_ATOM * len(atoms)], "f"),
+        globals=np.array([atoms.get_potential_energy() - ENERGY_PER_ATOM * len(atoms)]),
         n_node=np.array([len(atoms)]),
         n_edge=np.array([len(senders)]),
     )
