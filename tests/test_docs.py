@@ -201,7 +201,7 @@ def test_a_loss_of_jinns_is_solved():
 
 @pytest.mark.slow
 def test_force_field_example_runs(tmp_path):
-    command = [sys.executable, "-m", "examples.force_field", "--structures", "32", "--steps", "100"]
+    command = [sys.executable, "-m", "examples.force_field", "--structures", "64", "--steps", "100"]
     printed = subprocess.check_output([*command, "--plot", tmp_path / "a.png"], text=True, cwd=ROOT)
     assert re.search(r"held out: forces are off by 0\.[01]", printed)
     assert re.search(r"hold [3-6] of the 6", printed)

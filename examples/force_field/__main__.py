@@ -19,14 +19,14 @@ from examples.force_field.structures import BATCH
 Graphs = Sequence[jraph.GraphsTuple]
 SHAKING, HOTTEST = 0.1, 0.22  # Å, in the training set and in the pool of candidates
 PLANTED, PICKED = 6, 16
-OPTIMIZER = kt.Optimizer(model.loss, rule="spring")
+SPRING = kt.Optimizer(model.loss, rule="spring")
 
 
-def train(graphs: Graphs, steps: int, seed: int) -> Any:
+def train(graphs: Graphs, steps: int, seed: int, opt: kt.Optimizer = SPRING) -> Any:
     params = model.init(seed)
-    state = OPTIMIZER.init(params, structures.batch(graphs[:BATCH]), key=jax.random.key(seed))
+    state = opt.init(params, structures.batch(graphs[:BATCH]), key=jax.random.key(seed))
     for batch in tqdm(itertools.islice(structures.shuffled(graphs, seed), steps), "train", steps):
-        params, state, _ = OPTIMIZER.step(params, state, batch)
+        params, state, _ = opt.step(params, state, batch)
     return params
 
 
@@ -63,7 +63,9 @@ def suspects(graphs: Graphs, steps: int, seed: int) -> np.ndarray:
     """Spoils the forces of the first few `graphs`, trains, and ranks all by self-influence."""
     wrong = [g._replace(nodes=g.nodes | {"forces": 0.7 * g.nodes["forces"]}) for g in graphs]
     graphs = [*wrong[:PLANTED], *graphs[PLANTED:]]
-    params, batches = train(graphs, steps, seed), structures.in_order(graphs)
+    # Exact steps would fit the bad labels too, and so hide them.
+    params = train(graphs, steps, seed, kt.Optimizer(model.loss, total_steps=steps))
+    batches = structures.in_order(graphs)
     scores = kt.influence(model.loss, params, batches).self_influence(batches)
     return np.argsort(-scores.reshape(-1, BATCH + 1)[:, :BATCH].ravel())
 
@@ -111,7 +113,7 @@ def main() -> None:
         print(
             f"with {PICKED} {name} structures more, those shaken harder are off by {size:.4f} eV/Å"
         )
-    caught = (suspects(known, args.steps, args.seed)[:PLANTED] < PLANTED).sum()
+    caught = (suspects(known, 8 * args.steps, args.seed)[:PLANTED] < PLANTED).sum()
     print(f"the {PLANTED} highest self-influences hold {caught} of the {PLANTED} bad labels")
     print(f"wrote {args.plot}")
 
