@@ -72,7 +72,7 @@ LATTICES: dict[str, Callable[[], Lattice]] = {
     "ising": _ising,
     "symmetric": _symmetric,
     "frustrated": _frustrated,
-    "fermions": _fermions,
-    # No default may be chosen on this one.
+    # No default may be chosen on these two.
     "square": lambda: _spins(nk.graph.Square(4), nk.models.RBM(alpha=2), 150),
+    "fermions": _fermions,
 }

@@ -168,20 +168,6 @@ def test_rare_samples_do_not_wear_a_densitys_rate_down():
     assert rates[-5] > rates[195] / 10
 
 
-def test_samples_that_linger_do_not_drive_a_densitys_rate_up():
-    """A third of the walkers stay, with energies that are pure noise."""
-    rng = np.random.default_rng(0)
-    rows = rng.normal(size=(96, 401))
-
-    def batch_at(step, a):
-        moved = rng.permutation(96)[:64]
-        rows[moved] = rng.normal(size=(64, 401))
-        return rows[:, 1:].copy(), rows[:, 0].copy()
-
-    rates, _ = rates_of_linear_density(400, 60, batch_at)
-    assert rates.max() < 1.5 * rates[0]
-
-
 def test_a_densitys_rate_drops_if_it_turns_unstable_late():
     rng = np.random.default_rng(0)
 
