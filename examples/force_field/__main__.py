@@ -90,9 +90,10 @@ def main() -> None:
     # suffices to find those, but only the whole network knows how little it knows.
     batches = structures.in_order(known)
     head = kt.laplace(model.loss, params, batches, noise=(0.01, 0.01), subset="head").tune()
-    posterior = kt.laplace(model.loss, params, batches, noise=tuple(head.noise)).tune(noise=False)
+    noise = np.asarray(head.noise)
+    posterior = kt.laplace(model.loss, params, batches, noise=tuple(noise)).tune(noise=False)
     figure = Figure(figsize=(5, 3.6), layout="constrained")
-    axes, noise = figure.subplots(), np.asarray(posterior.noise)
+    axes = figure.subplots()
     print(f"noise: {noise[0]:.4f} eV, {noise[1]:.4f} eV/Å")
     for name, graphs in (("shaken harder", hot), ("held out", held_out)):
         found, bars = (

@@ -221,7 +221,7 @@ def top_eigenpairs(
 
 @jax.jit
 def refined(values: Array, vectors: Array, images: Array) -> tuple[Array, Array]:
-    """All eigenpairs of some `JᵀJ` in falling order, made more exact by the `images` of their vectors.
+    """All eigenpairs of some `JᵀJ` in falling order, improved by their vectors' `images`.
 
     A decomposition loses the eigenvalues below the rounding of the largest. The image of a weak
     vector has far less rounding, since `J` shrinks it first. So the weak vectors are turned away

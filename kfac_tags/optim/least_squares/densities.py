@@ -74,11 +74,12 @@ def move(
     direction = {i: -context.multiplier(i) * a for i, a in new.items()}
     rate = jnp.minimum(wanted, most) if given is None else given
     found, (used, _) = context.move(direction, {}, size, rate, momentum)
+    # While a bound holds the steps back, the search must not raise the rate without end.
+    kept = jnp.where(age < _SEARCH_STEPS, jnp.minimum(wanted, 2 * used), wanted)
     tuned = tuning.observe_size(tuned, age.astype(int), variance)
     return found, tuned._replace(
         damping=(used * length / radius) ** 2,
-        # While a bound holds the steps back, the rate must not run away.
-        stiffness=ratio(jnp.ones_like(used), jnp.minimum(wanted, 2 * used)),
+        stiffness=ratio(jnp.ones_like(used), kept),
         untagged=has_overshot.astype(variance.dtype),
         bend=variance,
         slope=age + 1,
