@@ -140,13 +140,13 @@ def test_noisy_batches_bring_a_linear_model_near_the_least_squares_error():
     assert ((found - 1 / 4) ** 2).sum() < 5 * 0.25 * 20 / noise.size
 
 
-def rates_of_linear_density(size, steps, batch_at):
+def rates_of_linear_density(steps, batch_at):
     """The rates on a density `exp(x @ a)`, whose samples and energies `batch_at(step, a)` gives."""
 
     def loss(a, batch):
         return ((batch[1] - batch[1].mean()) * kt.log_density(batch[0] @ a, centre=True)).mean()
 
-    opt, a, rates = kt.Optimizer(loss, rule="spring"), jnp.ones(size), []
+    opt, a, rates = kt.Optimizer(loss, rule="spring"), jnp.ones(4), []
     state = opt.init(a, batch_at(0, np.asarray(a)), key=KEY)
     for step in range(steps):
         a, state, stats = opt.step(a, state, batch_at(step, np.asarray(a)))
@@ -164,7 +164,7 @@ def test_rare_samples_do_not_wear_a_densitys_rate_down():
             x[0], noise[0] = 5 * x[0], 300 * noise[0]
         return x, x @ a + noise
 
-    rates, _ = rates_of_linear_density(4, 600, batch_at)
+    rates, _ = rates_of_linear_density(600, batch_at)
     assert rates[-5] > rates[195] / 10
 
 
@@ -175,7 +175,7 @@ def test_a_densitys_rate_drops_if_it_turns_unstable_late():
         x = rng.normal(size=(64, 4))
         return x, (1 if step < 300 else 1000) * x @ a + rng.normal(size=64)
 
-    assert abs(rates_of_linear_density(4, 500, batch_at)[1]).max() < 1e-2
+    assert abs(rates_of_linear_density(500, batch_at)[1]).max() < 1e-2
 
 
 def _fit(p, batch):

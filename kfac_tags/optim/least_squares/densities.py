@@ -64,8 +64,8 @@ def move(
     overshoot = -ratio(slope, jnp.maximum(tuned.bend, tuned.recent))
     # An unstable rate overshoots at each step. A rare sample does so once, and if that counted, the
     # rate of a long run would dwindle to nothing.
-    has_overshot = overshoot > _OVERSHOOT
-    is_unstable = has_overshot & ((tuned.untagged > 0) | (age < _SEARCH_STEPS))
+    has_overshot, is_searching = overshoot > _OVERSHOOT, age < _SEARCH_STEPS
+    is_unstable = has_overshot & ((tuned.untagged > 0) | is_searching)
     change = jnp.where(is_unstable, 1 / (1 + overshoot), jnp.exp(gain * agreement - fall))
     wanted = ratio(change, tuned.stiffness, ratio(_FIRST_LENGTH, length))
     most = jnp.minimum(ratio(_LONGEST, length, jnp.inf), ratio(radius, jnp.sqrt(size), jnp.inf))
@@ -75,7 +75,7 @@ def move(
     rate = jnp.minimum(wanted, most) if given is None else given
     found, (used, _) = context.move(direction, {}, size, rate, momentum)
     # While a bound holds the steps back, the search must not raise the rate without end.
-    kept = jnp.where(age < _SEARCH_STEPS, jnp.minimum(wanted, 2 * used), wanted)
+    kept = jnp.where(is_searching, jnp.minimum(wanted, 2 * used), wanted)
     tuned = tuning.observe_size(tuned, age.astype(int), variance)
     return found, tuned._replace(
         damping=(used * length / radius) ** 2,
