@@ -65,14 +65,15 @@ def _fermions() -> Lattice:
     sampler = nk.sampler.MetropolisFermionHop(hilbert, graph=graph, n_chains=512)
     model = nk.models.MultiSlater2nd(hilbert, n_determinants=4, param_dtype=float)
     hamiltonian: Any = sum(terms)
-    return Lattice(hamiltonian.to_jax_operator(), sampler, model, 100)
+    # Both sides get NetKet's faster form for a fixed number of particles.
+    return Lattice(hamiltonian.to_jax_operator().collect(), sampler, model, 100)
 
 
 LATTICES: dict[str, Callable[[], Lattice]] = {
     "ising": _ising,
     "symmetric": _symmetric,
     "frustrated": _frustrated,
-    # No default may be chosen on these two.
-    "square": lambda: _spins(nk.graph.Square(4), nk.models.RBM(alpha=2), 150),
     "fermions": _fermions,
+    # No default may be chosen on this one.
+    "square": lambda: _spins(nk.graph.Square(4), nk.models.RBM(alpha=2), 150),
 }

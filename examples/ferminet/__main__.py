@@ -19,6 +19,7 @@ from examples.ferminet import molecules, network, pretraining, sampler, vmc
 
 COLUMNS = ("step", "seconds", "energy", "variance", "acceptance")
 SAVE_PERIOD = 100
+AVERAGED = 0.1  # the further steps whose parameters are averaged, as a part of the training
 MEASUREMENTS = 512_000  # of the local energy, for the result
 UNRECORDED = {"optimizer": "kfac", "walkers": 512}  # the settings of a checkpoint that names none
 LARGER = {"determinants": 8, "smooth": True}  # the network for more than four electrons
@@ -100,7 +101,7 @@ def plot(log: np.ndarray, energy: float, reference: float | None, path: pathlib.
     axes = figure.subplots()
     axes.plot(log[:, 0], log[:, 2], color="lightgrey", linewidth=0.5, label="each step")
     axes.plot(log[:, 0], smooth(log[:, 2]), label="running mean")
-    axes.axhline(energy, color="tab:orange", label="frozen parameters")
+    axes.axhline(energy, color="tab:orange", label="averaged parameters")
     if reference is not None:
         axes.axhline(reference, color="black", linestyle=":", label="reference")
     axes.set(xlabel="step", ylabel="energy (Ha)", ylim=(energy - 0.02, energy + 0.05))
@@ -165,6 +166,9 @@ def main() -> None:
             if saved and (len(log) % SAVE_PERIOD == 0 or is_done()):
                 saved.save(len(log), training, {"log": log, "settings": settings._asdict()})
 
+    further = range(int(AVERAGED * len(log)))
+    training = vmc.averaged(advance, training, tqdm(further, "average", mininterval=1))
+    seconds = time.perf_counter() - started
     wanted = args.samples or -(-MEASUREMENTS // settings.walkers)
     samples = itertools.islice(problem.measure(training.params, training.walkers), wanted)
     energy, error = vmc.mean_and_error(
@@ -175,7 +179,8 @@ def main() -> None:
             f"The energy is not finite. See {name}.csv, and try a lower --learning-rate."
         )
     plot(np.array(log), energy, molecule.reference, pathlib.Path(f"{name}.png"))
-    print(f"trained for {len(log)} steps in {log[-1][1]:.0f} s; wrote {name}.csv and {name}.png")
+    print(f"trained for {len(log)} steps and averaged {len(further)} more, in {seconds:.0f} s")
+    print(f"wrote {name}.csv and {name}.png")
     if molecule.reference is not None:
         gap = 1e3 * (energy - molecule.reference)
         print(f"{gap:+.2f} mHa from the reference, {molecule.reference} Ha")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -150,6 +150,20 @@ class Vmc:
         while True:
             walkers, energies = self.sample(params, walkers)
             yield np.asarray(energies, np.float64)
+
+
+def averaged(
+    advance: Callable[[Training], Training], training: Training, steps: Iterable[Any]
+) -> Training:
+    """Takes further `steps`, and returns the mean of their parameters.
+
+    Sampling noise keeps the parameters wandering around the optimum, and the mean is nearer to it.
+    """
+    mean, blend = training.params, jax.jit(optax.incremental_update)
+    for count, _ in enumerate(steps, 1):
+        training = advance(training)
+        mean = jax.block_until_ready(blend(training.params, mean, 1 / count))
+    return training._replace(params=mean)
 
 
 def mean_and_error(energies: np.ndarray) -> tuple[float, float]:

@@ -168,8 +168,9 @@ def test_rare_samples_do_not_wear_a_densitys_rate_down():
     assert rates[-5] > rates[195] / 10
 
 
-def test_a_densitys_rate_drops_if_it_turns_unstable_late():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_densitys_rate_drops_if_it_turns_unstable_late(seed):
+    rng = np.random.default_rng(seed)
 
     def batch_at(step, a):
         x = rng.normal(size=(64, 4))
