@@ -121,6 +121,15 @@ def test_error_bar_allows_for_autocorrelation():
     assert vmc.mean_and_error(energies)[1] == pytest.approx(0.01, rel=0.1)
 
 
+@pytest.mark.parametrize(("steps", "mean"), [(0, 1), (1, 2), (4, (2 + 4 + 8 + 16) / 4)])
+def test_the_result_is_measured_at_the_mean_of_the_further_steps(steps, mean):
+    def advance(old):
+        return old._replace(params=2 * old.params, walkers=old.walkers + 1)
+
+    found = vmc.averaged(advance, vmc.Training(jnp.ones(()), None, 0, None), range(steps))
+    assert (found.params, found.walkers) == (pytest.approx(mean), steps)
+
+
 @pytest.mark.slow
 def test_program_finds_the_energy_of_hydrogen(tmp_path):
     command = [sys.executable, "-m", "examples.ferminet", "H", "--out", tmp_path]

@@ -39,7 +39,7 @@ class TuningState(NamedTuple):
     The comments are those of the natural rule. On a loss, SPRING predicts the next batch's in
     `slope`, and keeps its step's fall in `bend` and the largest curvature so far in `stiffness`.
     On a density, it keeps the last variance in `bend`, one over the rate in `stiffness`, the
-    steps that it has tuned in `slope`, and whether the last one overshot in `untagged`.
+    steps that it has tuned in `slope`, and how long it still heeds an overshoot in `untagged`.
     """
 
     damping: Array  # 0 until there is a curvature to set it by

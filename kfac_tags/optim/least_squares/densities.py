@@ -20,13 +20,13 @@ from kfac_tags.optim.least_squares.problem import Problem
 from kfac_tags.optim.step import Move, StepContext
 
 _FIRST_LENGTH, _LONGEST = 0.03, 0.5  # of a step
-_RADIUS, _RADIUS_STEPS, _RADIUS_EXPONENT = 0.35, 40, 0.6  # the longest move of the parameters
+_RADIUS, _RADIUS_STEPS, _RADIUS_EXPONENT = 0.25, 80, 0.6  # the longest move of the parameters
 _FIRST_DAMPING = 1e-2
 _SLACK, _SLACK_STEPS = 1.2, 300  # the damping comes to allow so much more than the radius
 _EARLY_STEPS, _SEARCH_STEPS = 12, 60  # the gain of the rate's search halves, and then fades
 _RATE_EXPONENT = 0.4  # of the rate's later fall
 _SUSPECT_STEPS = 2
-_MOST_MOMENTUM, _MOMENTUM_STEPS = 0.95, 2
+_MOST_MOMENTUM, _MOMENTUM_STEPS = 0.95, 15
 _FAST_EXPONENT = 8.0  # a variance that falls like the step to minus this needs no momentum
 
 
@@ -41,8 +41,11 @@ def damping(tuned: TuningState, divides_gradient: bool) -> Array:
 
 
 def momentum(tuned: TuningState) -> Array:
-    """It rises as the run settles. While the variance falls fast, old directions only mislead."""
-    most = jnp.minimum(tuned.slope / (tuned.slope + _MOMENTUM_STEPS), _MOST_MOMENTUM)
+    """It rises as the run settles. While the variance falls fast, old directions only mislead.
+
+    In the first steps, it would let the density collapse before a state has found its signs.
+    """
+    most = jnp.minimum(1 - 1 / (1 + (tuned.slope / _MOMENTUM_STEPS) ** 2), _MOST_MOMENTUM)
     return most * tuning.slowness(tuned, _FAST_EXPONENT)
 
 
