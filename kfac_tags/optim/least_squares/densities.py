@@ -25,7 +25,7 @@ _FIRST_DAMPING = 1e-2
 _SLACK, _SLACK_STEPS = 1.2, 300  # the damping comes to allow so much more than the radius
 _EARLY_STEPS, _SEARCH_STEPS = 12, 60  # the gain of the rate's search halves, and then fades
 _RATE_EXPONENT = 0.4  # of the rate's later fall
-_SUSPECT_STEPS = 2
+_SUSPECT_STEPS = 2  # after an overshoot, in which another one cuts the rate
 _MOST_MOMENTUM, _MOMENTUM_STEPS = 0.95, 15
 _FAST_EXPONENT = 8.0  # a variance that falls like the step to minus this needs no momentum
 
